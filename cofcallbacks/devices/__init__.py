@@ -1,0 +1,1 @@
+"""Clocks, allocators and sensors."""

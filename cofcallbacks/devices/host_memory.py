@@ -1,0 +1,82 @@
+"""The host's memory: the heap from glibc, the resident size and its peak from the kernel."""
+
+import ctypes
+import functools
+import re
+import resource
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import psutil
+
+from cofcallbacks.devices.memory import MemoryReading
+from cofcallbacks.schema import KIB, MIB
+
+_STATUS = Path("/proc/self/status")
+_CGROUPS = Path("/sys/fs/cgroup")
+
+
+class _HeapInfo(ctypes.Structure):
+    _fields_ = tuple(
+        (name, ctypes.c_size_t)
+        for name in "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost".split()  # noqa: SIM905
+    )
+
+
+@functools.cache
+def _heap_reader() -> Callable[[], int] | None:
+    """None where glibc is older than 2.33, or another allocator such as jemalloc holds the tensors."""
+    import torch
+
+    # PyDLL keeps the GIL: giving it up for a microsecond's call can cost a whole switch interval to get back.
+    mallinfo2 = getattr(ctypes.PyDLL(None), "mallinfo2", None)
+    if mallinfo2 is None:
+        return None
+    mallinfo2.restype = _HeapInfo
+
+    def in_use_bytes() -> int:
+        info = mallinfo2()
+        return int(info.uordblks + info.hblkhd)
+
+    before_bytes = in_use_bytes()
+    # Never touched, so it adds nothing to the resident size.
+    trial = torch.empty(16 * MIB, dtype=torch.uint8, device="cpu")
+    return in_use_bytes if in_use_bytes() - before_bytes > trial.numel() // 2 else None
+
+
+def host_limit_bytes() -> int:
+    """The machine's memory, or less where a container or Slurm sets a limit."""
+    limits = [psutil.virtual_memory().total]
+    groups = Path("/proc/self/cgroup")
+    for line in groups.read_text().splitlines() if groups.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        root, name = (_CGROUPS / "memory", "memory.limit_in_bytes") if controllers else (_CGROUPS, "memory.max")
+        own = Path(group.lstrip("/"))
+        files = [root / folder / name for folder in (own, *own.parents)]
+        texts = [file.read_text().strip() for file in files if file.exists()]
+        limits += [int(text) for text in texts if text.isdigit()]
+    return min(limits)
+
+
+class HostMemory:
+    def __init__(self) -> None:
+        self._heap_bytes = _heap_reader()
+        self._process = psutil.Process()
+        self.source = "mallinfo2" if self._heap_bytes else "rss"
+
+    def read(self) -> MemoryReading:
+        rss_bytes = self._process.memory_info().rss
+        return MemoryReading(self._heap_bytes() if self._heap_bytes else rss_bytes, rss_bytes, rss_bytes)
+
+    def peak_bytes(self) -> int:
+        if sys.platform != "linux":
+            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        # Not ru_maxrss, which on Linux starts at the peak of the process that launched this one.
+        return int(re.findall(r"VmHWM:\s*(\d+)", _STATUS.read_text())[0]) * KIB
+
+    def reset_peak(self) -> None:
+        _STATUS.with_name("clear_refs").write_text("5")
+
+    def limit_bytes(self) -> int:
+        return host_limit_bytes()

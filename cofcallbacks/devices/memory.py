@@ -1,0 +1,25 @@
+"""What a memory reader offers, on a GPU or on the host."""
+
+from typing import NamedTuple, Protocol
+
+
+class MemoryReading(NamedTuple):
+    ma_bytes: int
+    mr_bytes: int
+    rss_bytes: int
+    # The allocator's own peak since anybody last reset it; None where it keeps none.
+    peak_bytes: int | None = None
+    retries: int | None = None
+
+
+class Memory(Protocol):
+    source: str
+
+    def read(self) -> MemoryReading: ...
+
+    def peak_bytes(self) -> int:
+        """The process's peak: allocated on a GPU, resident on the host."""
+
+    def reset_peak(self) -> None: ...
+
+    def limit_bytes(self) -> int: ...

@@ -1,0 +1,36 @@
+"""What an energy sensor offers, whatever the hardware."""
+
+import os
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+POLL_INTERVAL_S = 0.1
+# Ten ticks of a GPU's counter, which keeps a window's error near a tenth at worst.
+WINDOW_S = 1.0
+
+
+class EnergyReading(NamedTuple):
+    """Totals since the sensor was opened."""
+
+    time_s: float
+    energy_j: float
+    # Integrated power, as a check on a counter; None where power cannot be read.
+    power_integral_j: float | None = None
+
+
+class Sensor(Protocol):
+    device: str
+    kind: str  # gpu, cpu or dram
+    method: str
+    shared: bool
+
+    def poll(self) -> EnergyReading | None:
+        """None after a passing error. Raises Unavailable once the total can no longer be trusted."""
+
+    def conditions(self) -> dict[str, Any]:
+        """Utilisation, temperature, clocks and throttling, as far as they can be read."""
+
+
+def sysfs() -> Path:
+    """Containers hide the sensors, and people mount the host's /sys elsewhere."""
+    return Path(os.environ.get("COF_SYSFS", "/sys"))

@@ -1,0 +1,55 @@
+"""Expected errors, and the one way in which measuring gives up."""
+
+import difflib
+import logging
+import os
+from collections.abc import Iterable
+
+# Not `warnings`: under `-W error` a warning would end the user's training.
+log = logging.getLogger("cofcallbacks")
+
+# How torch's allocators, CUDA's libraries and Python word it.
+_OOM_WORDS = ("out of memory", "outofmemoryerror", "can't allocate memory", "_alloc_failed", "memoryerror")
+
+
+class CofError(Exception):
+    """The work failed. The message names the cause and the remedy."""
+
+    exit_status = 1
+
+
+class InputError(CofError, ValueError):
+    """The input is bad, and nothing was started."""
+
+    exit_status = 2
+
+
+class Unavailable(CofError):
+    """This machine cannot measure something. That is a fact to record, not a fault."""
+
+
+def describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".removesuffix(": ")
+
+
+def means_oom(error_text: str) -> bool:
+    lowered = error_text.lower()
+    return any(word in lowered for word in _OOM_WORDS)
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence to append to a complaint about `word`."""
+    by_lower_case = {name.lower(): name for name in known}
+    close = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
+    if close:
+        return f"Did you mean {by_lower_case[close[0]]!r}?"
+    return f"Choose from: {', '.join(by_lower_case.values())}."
+
+
+def give_up(what: str, error: Exception) -> str:
+    """Warn that `what` is switched off, and return the reason for the record. COF_STRICT=1 raises instead."""
+    if os.environ.get("COF_STRICT") == "1":
+        raise error
+    reason = f"switched off after {describe(error)}"
+    log.warning("cofcallbacks: %s was %s. Training goes on.", what, reason)
+    return reason

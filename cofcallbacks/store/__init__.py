@@ -1,0 +1,1 @@
+"""The record's paths, writer and readers."""
