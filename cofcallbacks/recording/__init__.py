@@ -1,0 +1,1 @@
+"""The time line, the probes and the output to loggers."""

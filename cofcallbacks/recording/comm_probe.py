@@ -1,0 +1,102 @@
+"""CofComm's part: copies collectives out of torch's Flight Recorder before its ring overwrites them."""
+
+import bisect
+import math
+import time
+from typing import Any
+
+import torch.distributed as dist
+
+from cofcallbacks.errors import Unavailable
+from cofcallbacks.recording import torch_private
+from cofcallbacks.recording.probe import Probe
+from cofcallbacks.store.collectives import bus_share, op_name, payload
+
+# The ring holds 2,000 by default, and a dump costs 30 ms however little is new.
+_COLLECTIVES_PER_DUMP = 700
+_STEPS_PER_DUMP_MOST = 500
+
+
+class CommProbe(Probe):
+    name = "comm"
+    wake_step: float = 0
+    watching = True
+
+    def __init__(self) -> None:
+        self._next_ids: dict[str, int] = {}
+        self._marks: list[tuple[int, int, str]] = []
+        self._dumped_step: int | None = None
+        self._interval_steps = 1
+        self._written = self._overflowed = 0
+
+    def start(self) -> None:
+        if not dist.is_available() or not dist.is_initialized():
+            raise Unavailable("the run has no process group, and so no collectives")
+        for ring, records in torch_private.flight_records().items():
+            self._next_ids[ring] = records[-1]["record_id"] + 1 if records else 0
+        timeline = self.recorder.timeline
+        self._marks = [(0, timeline.step_number, timeline.phase)]
+
+    def boundary(self, ended: str, entering: str) -> None:
+        self._marks.append((time.time_ns(), self.recorder.timeline.step_entered(entering), entering))
+
+    def wake(self, step: int) -> None:
+        new = self._drain(final=False)
+        if self._dumped_step is not None:
+            fitting_steps = _COLLECTIVES_PER_DUMP * (step - self._dumped_step) // max(1, new)
+            # Growing by steps, since the first steps need not be like the rest.
+            self._interval_steps = max(1, min(fitting_steps, 8 * self._interval_steps, _STEPS_PER_DUMP_MOST))
+        self._dumped_step, self.wake_step = step, step + self._interval_steps
+
+    def finish(self, status: str) -> None:
+        self._drain(final=True)
+        if not self._written and self.recorder.job.stage == "fit":
+            raise Unavailable("torch's Flight Recorder held nothing; upgrade torch, or set TORCH_FR_BUFFER_SIZE=2000")
+
+    def _drain(self, final: bool) -> int:
+        """Write what is new, and say how much that was."""
+        before, oldest_left_ns = self._written + self._overflowed, time.time_ns()
+        sizes: dict[str, int | None] = {}
+        for ring, records in torch_private.flight_records().items():
+            for record in records:
+                if record["record_id"] < self._next_ids[ring]:
+                    continue
+                if not record["retired"] and not final:  # Its duration may still come.
+                    oldest_left_ns = min(oldest_left_ns, record["time_created_ns"])
+                    break
+                self._overflowed += record["record_id"] - self._next_ids[ring]
+                self._next_ids[ring] = record["record_id"] + 1
+                self._write(record, sizes)
+        del self._marks[: self._mark_at(oldest_left_ns)]
+        if self._overflowed:
+            self.recorder.facts["collectives_overflowed"] = self._overflowed
+            self.recorder.unmeasured["collectives"] = (
+                f"{self._overflowed} were overwritten before they were read; raise TORCH_FR_BUFFER_SIZE"
+            )
+        return self._written + self._overflowed - before
+
+    def _mark_at(self, time_ns: int) -> int:
+        return max(0, bisect.bisect(self._marks, time_ns, key=lambda mark: mark[0]) - 1)
+
+    def _write(self, record: dict[str, Any], sizes: dict[str, int | None]) -> None:
+        _, step, phase = self._marks[self._mark_at(record["time_created_ns"])]
+        group, op = record["process_group"][0], op_name(record["profiling_name"])
+        if group not in sizes:
+            sizes[group] = torch_private.group_size(group)
+        inputs = [payload(t, math.prod(s)) for t, s in zip(record["input_dtypes"], record["input_sizes"], strict=False)]
+        counts = [count for _, count in inputs if count is not None]
+        duration_ms = record.get("duration_ms")
+        row = {
+            "step": step,
+            "start_s": record["time_created_ns"] / 1e9,
+            "phase": phase,
+            "op": op,
+            "dtype": inputs[0][0] if inputs else None,
+            "group": group,
+            "bytes": sum(counts) if len(counts) == len(inputs) else None,
+            "group_size": sizes[group],
+            "bus_share": bus_share(op, sizes[group]),
+            "duration_s": None if duration_ms is None else duration_ms / 1000,
+        }
+        self.recorder.add_row("collectives", row)
+        self._written += 1

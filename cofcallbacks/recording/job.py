@@ -1,0 +1,34 @@
+"""What a trainer's adapter tells the recorder about one call of the trainer."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from cofcallbacks.devices.base import Device
+from cofcallbacks.recording.scalars import Sink
+
+
+@dataclass
+class Job:
+    """The functions hold the trainer weakly: a run that a script has abandoned must not keep its model alive."""
+
+    framework: str
+    stage: str
+    device: Device
+    default_record: str
+    # torch's name for the type of device that holds the model.
+    tensor_kind: str = "cpu"
+    rank: int = 0
+    ranks: int = 1
+    # Fewer than `ranks` where several ranks work on the same batch, as in tensor parallelism.
+    data_ranks: int = 1
+    logging_steps: int = 50
+    sinks: Sequence[Sink] = ()
+    pad_token_id: int | None = None
+    model: Callable[[], Any] = lambda: None
+    optimizers: Callable[[], Sequence[Any]] = tuple
+    # The unit that the model's own estimate is per, and the estimate.
+    model_flops: Callable[[], tuple[str, float] | None] = lambda: None
+    # Where the trainer's loggers stand now.
+    axis: Callable[[], int] = int
+    settings: dict[str, Any] = field(default_factory=dict)

@@ -1,0 +1,151 @@
+"""CofProfiler's part: torch.profiler over a few steps, turned into tables and a trace, and then dropped."""
+
+import bisect
+import gc
+import gzip
+import json
+import math
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from torch.profiler import ProfilerActivity, profile
+
+from cofcallbacks.errors import InputError, Unavailable
+from cofcallbacks.recording import torch_private
+from cofcallbacks.recording.probe import Probe
+from cofcallbacks.schema import DATA, STEP_PHASES
+from cofcallbacks.store import paths
+from cofcallbacks.store.trace import Trace, read_trace
+from cofcallbacks.store.trace_tables import collective_rows, gpu_activity, kernel_rows, op_rows
+
+_USERS_OWN = "the script has a profiler of its own, and torch runs only one at a time"
+_PHASE_TRACK = "cofcallbacks"
+
+
+def _user_has_a_profiler() -> bool:
+    # One on a schedule is off most of the time, but must not be interrupted in its warm-up either.
+    return torch_private.profiler_is_on() or any(
+        issubclass(type(thing), profile) and getattr(thing, "record_steps", False) for thing in gc.get_objects()
+    )
+
+
+class ProfileProbe(Probe):
+    name = "profile"
+    wake_step: float = 0
+
+    def __init__(self, skip_steps: int, steps: int) -> None:
+        self._skip_steps = skip_steps
+        self._steps = steps
+        self._first_step: int | None = None
+        self._profiler: profile | None = None
+        self._stop_yielding: Callable[[], None] | None = None
+        # When each phase began, in epoch seconds, and in which step.
+        self._marks: list[tuple[float, int, str]] = []
+
+    def start(self) -> None:
+        is_fit = self.recorder.job.stage == "fit"
+        too_short = f"the run ended within its first {self._skip_steps} steps; lower CofProfiler(skip_steps=...)"
+        self.recorder.unmeasured[self.name] = too_short if is_fit else "only training steps are profiled"
+
+    def wake(self, step: int) -> None:
+        if self._first_step is None:
+            self._first_step = step + self._skip_steps
+        if step < self._first_step:
+            self.wake_step = self._first_step
+            return
+        if step > self._first_step and self._profiler is None:
+            self.wake_step, self.watching = math.inf, False
+            return
+        # The step in which the profiler stops carries the cost of the export, so it is marked too.
+        self.recorder.timeline.entry.note("profiled", True)
+        self.wake_step = step + 1
+        if step == self._first_step:
+            self._begin(step)
+        elif step == self._first_step + self._steps:
+            self._end()
+
+    def boundary(self, ended: str, entering: str) -> None:
+        if self._profiler is None:
+            return
+        timeline = self.recorder.timeline
+        if entering not in STEP_PHASES:
+            self._end()  # A validation's operators would drown the steps', and could fill the memory.
+        else:
+            self._marks.append((time.time(), timeline.step_entered(entering), entering))
+
+    def finish(self, status: str) -> None:
+        if status == "completed":
+            self._end()
+        elif self._profiler is not None:
+            self.recorder.unmeasured[self.name] = "the run stopped while it was being profiled"
+
+    def release(self) -> None:
+        if self._stop_yielding:
+            self._stop_yielding()
+            self._stop_yielding = None
+        profiler, self._profiler = self._profiler, None
+        if profiler is not None:
+            profiler.stop()
+
+    def _begin(self, step: int) -> None:
+        if _user_has_a_profiler():
+            raise Unavailable(_USERS_OWN)
+        on_cuda = self.recorder.job.tensor_kind == "cuda"
+        activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if on_cuda else [])]
+        # Shapes are what gives a gloo collective its size.
+        profiler = profile(activities=activities, record_shapes=self.recorder.probe("comm") is not None)
+        profiler.start()
+        self._profiler, self.watching = profiler, True
+        self._stop_yielding = torch_private.before_any_profiler(self._make_way)
+        self._marks = [(time.time(), step, DATA)]
+
+    def _make_way(self) -> None:
+        self.recorder.unmeasured[self.name] = _USERS_OWN
+        self.recorder.guarded(self, self.release)
+
+    def _end(self) -> None:
+        profiler, recorder = self._profiler, self.recorder
+        if profiler is None:
+            return
+        ended_s = time.time()
+        self.release()
+        with tempfile.TemporaryDirectory() as folder:
+            exported = Path(folder) / "trace.json"
+            profiler.export_chrome_trace(str(exported))
+            try:
+                trace = read_trace(exported)
+            except InputError as error:
+                raise Unavailable(str(error).replace(str(exported), "the trace")) from None
+        self._write_tables(trace)
+        if recorder.record:
+            name = f"{paths.TRACES}/segment-{recorder.segment}-rank-{recorder.job.rank}.json.gz"
+            trace.document["traceEvents"] += self._phase_events(trace, ended_s)
+            (recorder.record / name).parent.mkdir(exist_ok=True)
+            (recorder.record / name).write_bytes(gzip.compress(json.dumps(trace.document).encode(), compresslevel=3))
+            recorder.facts["trace"] = name
+        recorder.unmeasured.pop(self.name, None)
+
+    def _write_tables(self, trace: Trace) -> None:
+        recorder = self.recorder
+        for table, rows in (("ops", op_rows(trace)), ("kernels", kernel_rows(trace))):
+            for row in rows:
+                recorder.add_row(table, row)
+        for row in collective_rows(trace):
+            index = max(0, bisect.bisect(self._marks, row["start_s"], key=lambda mark: mark[0]) - 1)
+            recorder.add_row("collective_times", {"step": self._marks[index][1], **row})
+        recorder.facts["gpu"] = gpu_activity(trace)
+
+    def _phase_events(self, trace: Trace, ended_s: float) -> list[dict[str, Any]]:
+        """On a track of their own. Phases begin and end inside torch's ranges, and viewers drop what does not nest."""
+        pid = next(iter(trace.events("cpu_op")), {}).get("pid", 0)
+        events: list[dict[str, Any]] = [
+            {"ph": "M", "name": "thread_name", "pid": pid, "tid": 1, "args": {"name": _PHASE_TRACK}}
+        ]
+        edges_us = [round(start_s * 1e6 - trace.base_us) for start_s in (*(mark[0] for mark in self._marks), ended_s)]
+        for (_, step, phase), start_us, end_us in zip(self._marks, edges_us, edges_us[1:], strict=False):
+            event = {"ph": "X", "cat": "cof_phase", "name": phase, "pid": pid, "tid": 1, "args": {"step": step}}
+            events.append(event | {"ts": start_us, "dur": max(0, end_us - start_us)})
+        return events

@@ -1,0 +1,50 @@
+"""Gathers steps into windows, and sends one point per window to each logger."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import NamedTuple
+
+from cofcallbacks.recording.entry import Entry
+from cofcallbacks.schema import OTHER
+
+WINDOW_STEPS_MOST = 50
+
+Scalars = dict[str, float]
+
+
+class Sink(NamedTuple):
+    name: str
+    write: Callable[[Scalars, int], None]
+    is_tensorboard: bool = False
+
+
+class Window:
+    """What the steps since the last point add up to."""
+
+    def __init__(self) -> None:
+        self.steps: list[Entry] = []
+        self.spans_s: dict[str, list[float]] = defaultdict(list)
+        # From the tools placed by hand: sums to spread over the steps, and latest values.
+        self.sums: dict[str, float] = defaultdict(float)
+        self.latest: Scalars = {}
+
+    def add_span(self, entry: Entry) -> None:
+        if entry.span and entry.span != OTHER and not entry.lost:
+            self.spans_s[entry.span].append(sum((entry.device_s or entry.host_s).values()))
+
+    def duration_s(self) -> float:
+        return sum(sum((step.device_s or step.host_s).values()) for step in self.steps)
+
+    def total(self, count: str) -> int | None:
+        counts = [getattr(step, count) for step in self.steps]
+        return None if None in counts or not counts else sum(counts)
+
+    def manual_scalars(self) -> Scalars:
+        return {**{tag: total / max(1, len(self.steps)) for tag, total in self.sums.items()}, **self.latest}
+
+
+def axis_for(sink: Sink, scalars: Scalars, axis: int, trainer_axis: int) -> tuple[Scalars, int]:
+    """A GPU's times arrive a step or two late, and some loggers drop a point whose step has passed."""
+    if sink.is_tensorboard or trainer_axis <= axis:
+        return scalars, axis
+    return {**scalars, "cof_step": axis}, trainer_axis

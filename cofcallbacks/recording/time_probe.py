@@ -1,0 +1,74 @@
+"""CofTimer's part: the phases and the speed for the loggers, and the causes of slow steps for the record."""
+
+import contextlib
+import gc
+import sys
+import time
+from typing import Any
+
+from cofcallbacks.recording.batches import CountFunction
+from cofcallbacks.recording.probe import Probe
+from cofcallbacks.recording.scalars import Scalars, Window
+from cofcallbacks.schema import STEP_PHASES
+
+_GC_NOTED_FROM_S = 0.001
+
+
+def _compile_callbacks() -> Any:
+    """Private to torch. Every optimizer loads dynamo, so this costs no import."""
+    return getattr(sys.modules.get("torch._dynamo.callback"), "callback_handler", None)
+
+
+class TimeProbe(Probe):
+    name = "time"
+    wake_step: float = 0
+
+    def __init__(self, count_samples: CountFunction | None, count_tokens: CountFunction | None) -> None:
+        self._count_samples = count_samples
+        self._count_tokens = count_tokens
+        self._gc_started_s = 0.0
+
+    def start(self) -> None:
+        self.recorder.counter.count_samples = self._count_samples
+        self.recorder.counter.count_tokens = self._count_tokens
+        gc.callbacks.append(self._on_gc)
+
+    def wake(self, step: int) -> None:
+        self.wake_step = float("inf")
+        if handler := _compile_callbacks():
+            handler.register_start_callback(self._on_compile)
+
+    def release(self) -> None:
+        with contextlib.suppress(ValueError):
+            gc.callbacks.remove(self._on_gc)
+        if handler := _compile_callbacks():
+            with contextlib.suppress(ValueError):
+                handler.remove_start_callback(self._on_compile)
+
+    def scalars(self, window: Window) -> Scalars:
+        scalars = {f"cof_time/{name}_ms": 1000 * sum(times) / len(times) for name, times in window.spans_s.items()}
+        timed = [step.device_s or step.host_s for step in window.steps if not step.lost]
+        if timed:
+            for phase in STEP_PHASES:
+                if times_s := [phases[phase] for phases in timed if phase in phases]:
+                    scalars[f"cof_time/{phase}_ms"] = 1000 * sum(times_s) / len(timed)
+            scalars["cof_time/step_ms"] = 1000 * sum([sum(phases.values()) for phases in timed]) / len(timed)
+        duration_s = window.duration_s()
+        for count in ("samples", "tokens"):
+            total = window.total(count)
+            if total is not None and duration_s > 0:
+                # Asking the other ranks would take a collective, so rank 0 stands for each of them.
+                scalars[f"cof_speed/{count}_per_s"] = total * self.recorder.job.data_ranks / duration_s
+        return scalars
+
+    def _on_gc(self, stage: str, info: dict[str, int]) -> None:
+        if stage == "start":
+            self._gc_started_s = time.perf_counter()
+            return
+        pause_s = time.perf_counter() - self._gc_started_s
+        entry = self.recorder.timeline.entry
+        if pause_s > _GC_NOTED_FROM_S and self._gc_started_s:
+            entry.note("gc_s", round((entry.notes or {}).get("gc_s", 0.0) + pause_s, 6))
+
+    def _on_compile(self, *details: Any) -> None:
+        self.recorder.timeline.entry.note("compiled", True)

@@ -1,0 +1,190 @@
+"""Cuts the wall time into phases. Every instant belongs to one entry and one phase, whatever the order of calls."""
+
+import math
+from collections.abc import Callable
+
+from cofcallbacks.devices.base import Device
+from cofcallbacks.recording.device_clock import DeviceClock
+from cofcallbacks.recording.entry import Counts, Entry
+from cofcallbacks.schema import DATA, OTHER, STARTUP, STEP_PHASES
+
+# Told the phase that ended and the one that begins.
+Watcher = Callable[[str, str], None]
+
+
+class Timeline:
+    """Finished entries go to `deliver`: at once on the host's clock, and once their events are done on a device's."""
+
+    def __init__(
+        self, device: Device, deliver: Callable[[Entry], None], first: str = STARTUP, earlier_s: float = 0.0
+    ) -> None:
+        """`earlier_s`: for how long the first span had been running, where the trainer tells us only afterwards."""
+        self.now_s = device.now_s
+        self.phase = first
+        self.steps_done = 0
+        self.step: Entry | None = None
+        # Called at every boundary within a step, and at both ends of a named span. Their cost counts as `other`.
+        self.watchers: tuple[Watcher, ...] = ()
+        self.span_watchers: tuple[Watcher, ...] = ()
+        # `wake` is called at the start of step `wake_step`, so that the steps between cost probes nothing.
+        self.wake: Callable[[int], None] = lambda step: None
+        self.wake_step: float = math.inf
+        self._deliver = deliver
+        self._suspended: list[tuple[str | None, str]] = []
+        events = device.events()
+        self._clock = events and DeviceClock(events, self.now_s, deliver)
+        self.last_s = self.now_s()
+        self.started_s = self.last_s - earlier_s
+        self.entry = Entry(first, 0, self.started_s)
+        self.entry.host_s[first] = earlier_s
+        if self._clock:
+            self.entry.device_s, self.entry.lag_s = {first: earlier_s}, {}
+            self._clock.mark(None, first, self.last_s)
+
+    @property
+    def step_number(self) -> int:
+        """The step under way, or else the last one done."""
+        step = self.step
+        return step.step if step else self.steps_done
+
+    def step_entered(self, phase: str) -> int:
+        """For a watcher: the step that the phase about to begin belongs to."""
+        begins_a_step = phase == DATA and (self.step is None or self.step.complete)
+        return self.step_number + begins_a_step
+
+    def enter(self, phase: str) -> None:
+        """Move to another phase of the step. Outside steps this does nothing: validation copies batches too."""
+        entry, ended = self.entry, self.phase
+        if entry is not self.step or phase is ended:
+            return
+        # The body of _cut, repeated because this runs ten times in every step.
+        now_s = self.now_s()
+        host_s = entry.host_s
+        host_s[ended] = host_s.get(ended, 0.0) + (now_s - self.last_s)
+        self.last_s = now_s
+        if self._clock:
+            self._clock.mark(entry, ended, now_s)
+        if self.watchers:
+            self._watch(self.watchers, ended, phase)
+        self.phase = phase
+
+    def work(self, phase: str) -> None:
+        """Enter `phase` in the step that still lacks its update, or else in a new one."""
+        step = self.step
+        if self.entry is step and not step.complete:
+            self.enter(phase)
+            return
+        self._suspended.clear()
+        self._leave(phase)
+        if self.step is None:
+            number = self.steps_done + 1
+            self.step = self.entry = Entry(None, number, self.last_s)
+            if number >= self.wake_step:
+                self.phase = OTHER
+                self.wake(number)
+                self._cut()
+        else:
+            self.entry = self.step
+        self.phase = phase
+
+    def add_batch(self, counts: Counts, on_device: bool = False) -> None:
+        step = self.step
+        if step is None:
+            return
+        step.micro_batches += 1
+        if not on_device:
+            step.count(*counts)
+        elif step.counts_on_device is None:
+            step.counts_on_device = [counts]
+        else:
+            step.counts_on_device.append(counts)
+
+    def complete_step(self, axis: int) -> None:
+        step = self.step
+        if step is not None and not step.complete:
+            step.complete = True
+            step.axis = axis
+            self.steps_done = step.step
+
+    def begin_span(self, name: str) -> None:
+        """Step outside, until `end_span` or the next `work`. Spans nest: a checkpoint interrupts a validation."""
+        self._suspended.append((self.entry.span, self.phase))
+        self._switch(name)
+
+    def end_span(self) -> None:
+        span, phase = self._suspended.pop() if self._suspended else (OTHER, OTHER)
+        if span is None and self.step is not None:
+            self._leave(phase)
+            self.entry, self.phase = self.step, phase
+        else:
+            self._switch(span or OTHER)
+
+    def idle(self) -> None:
+        """Leave the step or the span for `other`."""
+        self._suspended.clear()
+        if self.entry.span != OTHER:
+            self._switch(OTHER)
+
+    def finish(self, healthy: bool = True, until_now: bool = True) -> None:
+        """Deliver everything. Without `until_now` the line ends at its last boundary."""
+        self.watchers = self.span_watchers = ()
+        try:
+            if until_now:
+                self._cut()
+            if self._clock:
+                self._clock.wait(healthy)
+                if until_now:
+                    self._cut_host()  # The wait, so that the host's total equals the device's.
+        finally:
+            if self._clock:
+                self._clock.drop_unread()
+            self._clock = None
+            step = self.step
+            if step is not None and not step.complete:
+                step.span = OTHER  # Its time has passed, but it is no step.
+            for entry in {step: None, self.entry: None}:
+                if entry is not None:
+                    self._close(entry)
+
+    def _switch(self, span: str) -> None:
+        self._leave(span)
+        self.entry, self.phase = Entry(span, self.step_number, self.last_s), span
+
+    def _leave(self, entering: str) -> None:
+        """End the current entry's turn, and close whatever is finished."""
+        entry, ended = self.entry, self.phase
+        self._cut()
+        if self.watchers:
+            self._watch(self.watchers, ended, entering)
+        elif self.span_watchers and (entry.span not in (None, OTHER) or entering not in STEP_PHASES):
+            self._watch(self.span_watchers, ended, entering)
+        step = self.step
+        if step is not None and step.complete:
+            self.step = None
+            self._close(step)
+        if entry is not step:
+            self._close(entry)
+
+    def _watch(self, watchers: tuple[Watcher, ...], ended: str, entering: str) -> None:
+        for watcher in watchers:
+            watcher(ended, entering)
+        self.phase = self.entry.span or OTHER
+        self._cut()
+
+    def _cut(self) -> None:
+        self._cut_host()
+        if self._clock:
+            self._clock.mark(self.entry, self.phase, self.last_s)
+
+    def _cut_host(self) -> None:
+        now_s = self.now_s()
+        host_s = self.entry.host_s
+        host_s[self.phase] = host_s.get(self.phase, 0.0) + (now_s - self.last_s)
+        self.last_s = now_s
+
+    def _close(self, entry: Entry) -> None:
+        entry.closed = True
+        if self._clock:
+            self._clock.close(entry)
+        else:
+            self._deliver(entry)

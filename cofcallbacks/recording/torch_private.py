@@ -1,0 +1,38 @@
+"""The private parts of torch that profiling and collectives need. tests/test_private_apis.py fails when one moves."""
+
+import pickle
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+def profiler_is_on() -> bool:
+    return bool(torch._C._autograd._profiler_enabled())
+
+
+def before_any_profiler(make_way: Callable[[], None]) -> Callable[[], None]:
+    """Call `make_way` when somebody prepares a profiler, since only one can run. Returns the way to stop that."""
+    profile: Any = torch.autograd.profiler.profile
+    prepare = profile._prepare_trace
+
+    def prepare_trace(self: Any) -> None:
+        make_way()
+        prepare(self)
+
+    profile._prepare_trace = prepare_trace
+    return lambda: setattr(profile, "_prepare_trace", prepare)
+
+
+def flight_records() -> dict[str, list[dict[str, Any]]]:
+    """The Flight Recorder's rings: NCCL keeps one of its own. Stack traces are left out, as they take seconds."""
+    dumps = {name: getattr(torch._C._distributed_c10d, name, None) for name in ("_dump_fr_trace", "_dump_nccl_trace")}
+    return {name: pickle.loads(dump(True, False, False)).get("entries", []) for name, dump in dumps.items() if dump}
+
+
+def group_size(name: str) -> int | None:
+    resolve: Any = torch._C._distributed_c10d._resolve_process_group
+    try:
+        return int(resolve(name).size())
+    except RuntimeError:  # The group has been destroyed since.
+        return None
