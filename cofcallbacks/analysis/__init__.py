@@ -1,0 +1,1 @@
+"""Summaries, findings and queries, computed from a record's rows."""

@@ -1,0 +1,95 @@
+"""Judges runs against the first, by throughput, so that batch size and accumulation compare fairly."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from cofcallbacks.analysis.noise import Estimate, noise_between
+from cofcallbacks.analysis.run import Run
+from cofcallbacks.errors import InputError
+from cofcallbacks.schema import STEP_PHASES
+
+# Neighbouring steps are alike, so the noise is taken from blocks of them.
+_BLOCKS = 10
+# Two runs of the same code differ by more than the blocks within either do.
+_NOISE_LEAST = 0.02
+
+
+def _unit(runs: Sequence[Run]) -> str:
+    for run in runs:
+        if run.summary["step_s"] is None:
+            raise InputError(f"{run.path} cannot be compared: {run.summary['unmeasured']['step_s']}.")
+    for unit in ("tokens", "samples"):
+        if all(run.summary[f"{unit}_per_s"] for run in runs):
+            return unit
+    lacking = next(run for run in runs if not run.summary["samples_per_s"])
+    reason = lacking.summary["unmeasured"].get("samples_per_s", "it counted no sample")
+    raise InputError(f"{lacking.path} has no throughput to compare: {reason}.")
+
+
+def _spread(run: Run, unit: str) -> Estimate:
+    """Of the throughput, relative to its own mean."""
+    by_step = run.rows.steady.groupby("step").agg(count=(unit, "sum"), step_s=("step_s", "mean")).to_numpy()
+    blocks = np.array_split(by_step, min(_BLOCKS, len(by_step)))
+    rates = np.array([block[:, 0].sum() / max(block[:, 1].sum(), 1e-12) for block in blocks])
+    return Estimate.of((rates / rates.mean()).tolist())
+
+
+def _phase_costs_s(run: Run, unit: str) -> dict[str, float]:
+    """Each phase's seconds for one token or sample."""
+    summary = run.summary
+    per_step = summary[f"{unit}_per_s"] * summary["step_s"]["mean"]
+    return {phase: summary["phase_s"].get(phase, {"mean": 0.0})["mean"] / per_step for phase in STEP_PHASES}
+
+
+def _judge(first: Run, run: Run, unit: str) -> dict[str, Any]:
+    ratio = run.summary[f"{unit}_per_s"] / first.summary[f"{unit}_per_s"]
+    noise = noise_between(_spread(first, unit), _spread(run, unit))
+    noise = None if noise is None else max(noise, _NOISE_LEAST)
+    before_s, after_s = _phase_costs_s(first, unit), _phase_costs_s(run, unit)
+    changes_s = {phase: after_s[phase] - before_s[phase] for phase in STEP_PHASES}
+    phase = max(changes_s, key=lambda name: changes_s[name] * (1 if ratio < 1 else -1))
+    total_s = sum(changes_s.values())
+    # As a factor, so that twice as fast and twice as slow are equally far from the noise.
+    exceeds = None if noise is None else max(ratio, 1 / ratio) - 1 > noise
+    return {
+        "throughput_ratio": ratio,
+        "slowdown_pct": 100 * (1 - ratio),
+        "noise_pct": None if noise is None else 100 * noise,
+        "exceeds_noise": exceeds,
+        "phase": phase if exceeds is not False and total_s else None,
+        "phase_share": changes_s[phase] / total_s if exceeds is not False and total_s else None,
+    }
+
+
+def _flat(summary: dict[str, Any]) -> dict[str, Any]:
+    flat = {**summary["settings"], "framework": summary["framework"], "ranks": summary["ranks"]}
+    for name, value in summary["environment"].items():
+        flat |= value if isinstance(value, dict) else {name: " ".join(value) if isinstance(value, list) else value}
+    return flat
+
+
+def compare(runs: Sequence[Run]) -> dict[str, Any]:
+    unit = _unit(runs)
+    facts = [_flat(run.summary) for run in runs]
+    values = {name: [each.get(name) for each in facts] for known in facts for name in known}
+    kept = (
+        "status",
+        "steps",
+        "samples_per_s",
+        "tokens_per_s",
+        "step_s",
+        "phase_s",
+        "peak_memory_bytes",
+        "j_per_sample",
+    )
+    return {
+        "judged_by": f"{unit}_per_s",
+        "runs": [
+            {"path": str(run.path), **{key: run.summary[key] for key in kept}}
+            | (_judge(runs[0], run, unit) if index else {})
+            for index, run in enumerate(runs)
+        ],
+        "differences": {name: each for name, each in values.items() if any(value != each[0] for value in each)},
+    }

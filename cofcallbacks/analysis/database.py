@@ -1,0 +1,109 @@
+"""A record's rows as DuckDB queries."""
+
+import glob
+from collections.abc import Sequence
+from pathlib import Path
+
+import duckdb
+
+from cofcallbacks.schema import STEP_PHASES, TABLES
+from cofcallbacks.store.reader import Segment
+
+# A segment, and the name of its run where several runs are read together.
+Source = tuple[Segment, str | None]
+
+
+def connect() -> duckdb.DuckDBPyConnection:
+    # By default DuckDB downloads extensions, and spills into the current folder.
+    connection = duckdb.connect(
+        config={"autoinstall_known_extensions": False, "autoload_known_extensions": False, "temp_directory": ""}
+    )
+    connection.execute("SET enable_progress_bar = false")
+    return connection
+
+
+def literal(value: str | Path | int | None) -> str:
+    if value is None or isinstance(value, int):
+        return "NULL" if value is None else str(value)
+    return "'" + str(value).replace("'", "''") + "'"
+
+
+def _run_column(sources: Sequence[Source]) -> str:
+    # Only a sweep can have no source at all.
+    return "" if sources and sources[0][1] is None else "run, "
+
+
+def _host_columns(table: str) -> dict[str, str]:
+    """Without a device, a time is stored once and stands for both clocks."""
+    names = {"steps": [f"{name}_s" for name in ("step", *STEP_PHASES)], "spans": ["duration_s"]}.get(table, [])
+    return {f"host_{name}": name for name in names}
+
+
+def _rows(table: str, sources: Sequence[Source], stored_as: str, columns: Sequence[str] | None = None) -> str:
+    types = TABLES[table]
+    files = [(file, segment, rank, run) for segment, run in sources for rank, file in segment.files(stored_as)]
+    place = f"{_run_column(sources)}segment, rank"
+    names = list(columns or types)
+    if not files:
+        nulls = ", ".join(f'NULL::{types[name]} AS "{name}"' for name in names)
+        return (
+            f"SELECT {place}, {nulls} FROM (SELECT ''::VARCHAR AS run, 0::BIGINT AS segment, 0::BIGINT AS rank) LIMIT 0"
+        )
+    hosts = _host_columns(table)
+    shown = ", ".join(f"coalesce({n}, {hosts[n]}) AS {n}" if n in hosts else f'"{n}"' for n in names)
+    places = ", ".join(
+        f"({literal(file)}, {literal(run)}::VARCHAR, {segment.number}::BIGINT, {literal(rank)}::BIGINT)"
+        for file, segment, rank, run in files
+    )
+    # A torn line reads as a row of nulls. Every whole row has its first column.
+    return f"""
+        SELECT {place}, {shown}
+        FROM read_json(
+            [{", ".join(literal(glob.escape(str(file))) for file, *_ in files)}],
+            format = 'newline_delimited', ignore_errors = true, filename = true, hive_partitioning = false,
+            maximum_object_size = 1048576,
+            columns = {{{", ".join(f"{literal(name)}: {literal(kind)}" for name, kind in types.items())}}}
+        ) JOIN (VALUES {places}) AS places(filename, run, segment, rank) USING (filename)
+        WHERE "{next(iter(types))}" IS NOT NULL"""
+
+
+def table_query(table: str, sources: Sequence[Source], columns: Sequence[str] | None = None) -> str:
+    rows = _rows(table, sources, table, columns)
+    run = _run_column(sources)
+    if table == "energy":
+        # Ranks that share a device each read it. The one that watched it longest speaks for it.
+        return f"""
+            WITH rows AS ({rows}), readers AS (
+                SELECT {run}segment, device, rank FROM rows GROUP BY {run}segment, device, rank
+                QUALIFY row_number() OVER (PARTITION BY {run}segment, device ORDER BY sum(duration_s) DESC, rank) = 1)
+            SELECT rows.* FROM rows JOIN readers USING ({run}segment, device, rank)"""
+    if table == "collectives":
+        # The Flight Recorder lists them all, and the profiler times a few. Within a step, they pair up in order.
+        key = f"{run}segment, rank, step, op, bytes"
+        numbered = f"SELECT *, row_number() OVER (PARTITION BY {key} ORDER BY start_s) AS turn FROM"
+        return f"""
+            SELECT * REPLACE (bytes * bus_share / nullif(duration_s, 0) AS bus_bytes_per_s) FROM (
+                SELECT listed.* EXCLUDE (turn) REPLACE (coalesce(listed.duration_s, timed.duration_s) AS duration_s)
+                FROM ({numbered} ({rows})) AS listed
+                LEFT JOIN ({numbered} ({_rows(table, sources, "collective_times")})) AS timed USING ({key}, turn))"""
+    if table == "links":
+        # The launcher reads the ports and knows no steps. A window gets the last step that began before its end.
+        steps = _rows("steps", sources, "steps", ["step", "start_s"])
+        same_run = "links.run = steps.run AND " if run else ""
+        return f"""
+            SELECT links.* REPLACE (coalesce(steps.step, 0) AS step, 0::BIGINT AS rank) FROM ({rows}) AS links
+            ASOF LEFT JOIN (SELECT * FROM ({steps}) WHERE rank = 0) AS steps
+            ON {same_run}links.segment = steps.segment AND links.start_s + links.duration_s >= steps.start_s"""
+    return rows
+
+
+def ordered(table: str, query: str, with_run: bool = False) -> str:
+    order = {
+        "steps": "rank, step",
+        "ops": "rank, self_device_s DESC, self_cpu_s DESC, name",
+        "massif": "pid, time",
+        "callgrind": "self_instructions DESC, function",
+        "cachegrind": "d1_misses DESC, instructions DESC, function",
+        "memcheck": "kind, file, line",
+    }.get(table, "rank, start_s")
+    return f"SELECT * FROM ({query}) ORDER BY {'run, ' if with_run else ''}segment, {order}"

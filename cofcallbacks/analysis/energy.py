@@ -1,0 +1,106 @@
+"""The summary's energy figures."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from cofcallbacks.analysis.figures import Figures
+from cofcallbacks.analysis.rows import Rows
+from cofcallbacks.analysis.timing import NO_STEADY_STEPS, total
+
+_KEYS = ("energy_j", "power_w", "j_per_sample", "j_per_token", "j_per_step_estimate", "energy_j_estimate", "co2_g")
+# A GPU's counter moves about ten times a second, so a shorter time would be off by more than a tenth.
+_SHORTEST_S = 1.0
+_DISAGREEMENT = 0.2
+_J_PER_KWH = 3.6e6
+
+
+def _between_j(windows: pd.DataFrame, starts_s: Any, durations_s: Any) -> Any:
+    """The energy in each interval, taking the power as even within a window."""
+    window_starts_s = windows["start_s"].to_numpy(float)
+    after_j = windows["energy_j"].to_numpy(float).cumsum()
+    edges_s = np.column_stack([window_starts_s, window_starts_s + windows["duration_s"].to_numpy(float)]).ravel()
+    totals_j = np.column_stack([after_j - windows["energy_j"].to_numpy(float), after_j]).ravel()
+    starts_s = np.asarray(starts_s, float)
+    ends_s = starts_s + np.asarray(durations_s, float)
+    return np.interp(ends_s, edges_s, totals_j) - np.interp(starts_s, edges_s, totals_j)
+
+
+def _describe(device: str, windows: pd.DataFrame, status: dict[str, Any]) -> dict[str, Any]:
+    covered_s = float(windows["duration_s"].sum())
+    # A running rank's last window is still open.
+    slack_s = 2.0 if status.get("status") == "unfinished" else 0.25
+    described = {
+        "device": device,
+        "kind": windows["kind"].iloc[0],
+        "method": windows["method"].iloc[0],
+        "shared": bool(windows["shared"].iloc[0]),
+        "energy_j": float(windows["energy_j"].sum()),
+        "covered_s": covered_s,
+        "whole": covered_s >= 0.98 * status.get("elapsed_s", 0.0) - slack_s,
+    }
+    if described["method"] == "counter" and windows["power_integral_j"].notna().all():
+        integral_j = float(windows["power_integral_j"].sum())
+        described["power_integral_j"] = integral_j
+        described["sensors_disagree"] = abs(integral_j - described["energy_j"]) > _DISAGREEMENT * integral_j
+    return described
+
+
+def _add_shares(rows: Rows, figures: Figures, by_device: list[pd.DataFrame]) -> None:
+    steady_j, by_phase_j = 0.0, pd.Series(dtype=float)
+    for windows in by_device:
+        # The steps of the rank that read the device, since hosts' clocks differ.
+        rank = windows["rank"].iloc[0]
+        steady, steps, spans = (t[t["rank"] == rank] for t in (rows.steady, rows.steps, rows.phase_spans))
+        steady_j += _between_j(windows, steady["start_s"], steady["host_step_s"]).sum()
+        spans_j = pd.Series(_between_j(windows, spans["start_s"], spans["host_duration_s"]), index=spans["name"])
+        outside_j = spans_j.groupby(level=0).sum()
+        in_steps_s = steps[[f"{phase}_s" for phase in figures["phase_s"]]].sum().rename(lambda name: name[:-2])
+        in_steps_j = in_steps_s / max(in_steps_s.sum(), 1e-12) * max(0.0, windows["energy_j"].sum() - outside_j.sum())
+        by_phase_j = by_phase_j.add(outside_j, fill_value=0).add(in_steps_j, fill_value=0)
+    figures.values["energy_j_estimate"] = {str(phase): float(joules) for phase, joules in by_phase_j.items()}
+    steady = rows.steady
+    if steady.empty or steady.groupby("rank")["host_step_s"].sum().max() < _SHORTEST_S:
+        reason = NO_STEADY_STEPS if steady.empty else "the steady steps took under a second, too short for the sensors"
+        figures.lack(reason, "j_per_sample", "j_per_token", "j_per_step_estimate")
+        return
+    figures.values["j_per_step_estimate"] = float(steady_j / steady["step"].nunique())
+    for count in ("sample", "token"):
+        counted = total(rows, steady, f"{count}s") if figures[f"{count}s_per_s"] else None
+        reason = figures.unmeasured.get(f"{count}s_per_s", f"no {count} was counted")
+        figures.put(f"j_per_{count}", float(steady_j / counted) if counted else None, reason)
+
+
+def add_energy(rows: Rows, figures: Figures) -> None:
+    statuses = rows.segment.statuses
+    by_device = {str(device): windows for device, windows in rows.table("energy").groupby("device")}
+    described = [_describe(device, w, statuses.get(w["rank"].iloc[0], {})) for device, w in by_device.items()]
+    devices = [device for device in described if device["kind"] != "dram"]
+    dram = [device for device in described if device["kind"] == "dram"]
+    figures.values["energy_devices"] = devices
+    dram_j = sum(device["energy_j"] for device in dram) if dram and all(d["whole"] for d in dram) else None
+    figures.put("dram_energy_j", dram_j, "no DRAM sensor was read throughout")
+
+    wanted = {name for status in statuses.values() for name in status.get("energy_devices", ())}
+    partial = sorted(wanted - {device["device"] for device in described if device["whole"]})
+    reason = rows.unmeasured("energy")
+    if not reason and not wanted:
+        reason = "CofEnergy was not among the callbacks"
+    if not reason and rows.segment.missing_ranks:
+        reason = "some ranks wrote nothing"
+    if not reason and (figures["wall_s"] or 0) < _SHORTEST_S:
+        reason = "the run took under a second, too short for the sensors"
+    if not reason and partial:
+        why = rows.unmeasured(f"energy of {partial[0]}") or "its sensor was not read throughout"
+        reason = f"{partial[0]} is measured only in part: {why}"
+    if reason:
+        figures.lack(reason, *_KEYS)
+        return
+    energy_j = sum(device["energy_j"] for device in devices)
+    figures.values["energy_j"] = energy_j
+    figures.values["power_w"] = sum(device["energy_j"] / device["covered_s"] for device in devices)
+    _add_shares(rows, figures, [by_device[device["device"]] for device in devices])
+    intensity = rows.fact("carbon_g_per_kwh")
+    co2_g = None if intensity is None else energy_j / _J_PER_KWH * intensity
+    figures.put("co2_g", co2_g, "pass CofEnergy(carbon_g_per_kwh=...)")

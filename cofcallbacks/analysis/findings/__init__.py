@@ -1,0 +1,40 @@
+"""What to change. docs/findings.md gives each rule's thresholds."""
+
+import math
+from typing import Any
+
+from cofcallbacks.analysis.findings import device, memory, ranks, steps, waits
+from cofcallbacks.analysis.findings.case import Case, Finding
+from cofcallbacks.analysis.rows import Rows
+
+_RULES = (
+    waits.slow_input,
+    waits.slow_validation,
+    waits.slow_checkpoint,
+    steps.stall,
+    steps.slowdown,
+    steps.padding,
+    memory.leak,
+    memory.pressure,
+    ranks.straggler,
+    ranks.communication,
+    device.launch_bound,
+    device.throttled,
+)
+_STRAGGLER_SYMPTOMS = ("straggler", "input", "stall", "communication")
+# Where a finding without a speed-up stands among those with one. A leak ends the run, so it leads.
+_AS_BAD_AS = {"memory_leak": math.inf, "launch_bound": 1.3, "memory_pressure": 1.1}
+
+
+def find(rows: Rows, summary: dict[str, Any]) -> list[dict[str, Any]]:
+    if rows.steps.empty or not summary["wall_s"]:
+        return []
+    case = Case(rows, summary)
+    found = [finding for rule in _RULES if (finding := rule(case))]
+
+    def badness(finding: Finding) -> tuple[float, bool]:
+        if finding.kind == "straggler":
+            return max(other.speedup or 1 for other in found if other.kind in _STRAGGLER_SYMPTOMS), True
+        return finding.speedup or _AS_BAD_AS[finding.kind], False
+
+    return [finding._asdict() for finding in sorted(found, key=badness, reverse=True)]

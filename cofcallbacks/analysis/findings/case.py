@@ -1,0 +1,64 @@
+"""What every rule looks at, and what it returns."""
+
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from cofcallbacks.analysis.rows import Rows
+from cofcallbacks.analysis.wording import Words
+
+# Nobody should change their code for less. This floor is what keeps a tiny run free of findings.
+LOST_LEAST_S = 0.5
+
+_STALL_FACTOR = 3
+_STALL_LEAST_S = 0.1
+_FEW = 0.1
+
+
+class Finding(NamedTuple):
+    kind: str
+    rank: int | None
+    speedup: float | None
+    evidence: str
+    advice: str
+
+
+class Case:
+    def __init__(self, rows: Rows, summary: dict[str, Any]) -> None:
+        self.rows = rows
+        self.summary = summary
+        self.words = Words(summary)
+        self.wall_s: float = summary["wall_s"]
+        # On an accelerator that we have no clock for, the host's phases say little about where the time goes.
+        self.phases_are_true = rows.on_device or rows.segment.manifest.get("device_kind", "cpu") == "cpu"
+
+    def speedup(self, lost_s: float) -> float:
+        return round(self.wall_s / max(self.wall_s - lost_s, self.wall_s / 1000), 2)
+
+    @cached_property
+    def stalls(self) -> pd.DataFrame:
+        """The slowest rank's row of each step that is far slower than the rest, with its `excess_s`."""
+        steps = self.rows.steps
+        eligible = ~steps["warm_up"] & ~steps["profiled"]
+        typical_s = steps.loc[eligible, "step_s"].median()
+        slow = steps[eligible & (steps["step_s"] > max(_STALL_FACTOR * typical_s, typical_s + _STALL_LEAST_S))]
+        slow = slow.assign(excess_s=slow["step_s"] - typical_s)
+        # The ranks that waited are as slow as the one that stalled, but they spent the time in backward.
+        own_s = slow["step_s"] - slow["backward_s"].fillna(0)
+        slow = slow.loc[own_s.groupby(slow["step"]).idxmax()]
+        # Frequent slow steps are the run's nature, not stalls, unless we know their cause.
+        explained = slow["epoch_start"] | slow["compiled"] | (slow["gc_s"] > slow["excess_s"] / 2)
+        are_few = (~explained).sum() <= max(2, _FEW * self.summary["steps"])
+        return pd.DataFrame(slow if are_few else slow[explained])
+
+    @cached_property
+    def usual(self) -> pd.DataFrame:
+        """The steady steps without the stalls."""
+        steady = self.rows.steady
+        return steady[~steady["step"].isin(self.stalls["step"])] if len(self.stalls) else steady
+
+    def over_the_run_s(self, *phases: str) -> float:
+        """What the phases cost in all, had every step been a usual one."""
+        per_step_s = sum(self.usual[f"{phase}_s"].sum() for phase in phases) / max(1, len(self.usual))
+        return float(per_step_s * self.summary["steps"])

@@ -1,0 +1,38 @@
+"""The summary's memory figures."""
+
+from typing import Any
+
+from cofcallbacks.analysis.figures import Figures
+from cofcallbacks.analysis.rows import Rows
+
+SPLIT = ("parameters", "gradients", "optimizer", "activations")
+
+
+def add_memory(rows: Rows, figures: Figures, failed_rank: int | None) -> None:
+    by_rank = {rank: status["memory"] for rank, status in rows.segment.statuses.items() if "memory" in status}
+    samples = rows.table("memory")
+    if not by_rank or samples.empty:
+        figures.lack(rows.unmeasured("memory") or "CofMem was not among the callbacks", "peak_memory_bytes", "memory")
+        return
+    worst = max(by_rank, key=lambda rank: by_rank[rank]["peak_bytes"] or 0)
+    peak_bytes = by_rank[worst]["peak_bytes"]
+    # A rank that never passed its inherited peak may still have been the worst.
+    if any(facts["peak_bytes"] is None for facts in by_rank.values()):
+        peak_bytes = None
+    reason = "the run never passed the peak that its process had reached before; CofMem(reset_peak=True) measures it"
+    figures.put("peak_memory_bytes", peak_bytes, rows.unmeasured("memory") or reason)
+
+    rank = failed_rank if failed_rank in by_rank else worst
+    facts, own = by_rank[rank], samples[samples["rank"] == rank]
+    last: Any = (own if len(own) else samples).iloc[-1]
+    figures.values["memory"] = {
+        "rank": rank,
+        **{name: int(last[name]) for name in ("ma_bytes", "mm_bytes", "mr_bytes", "rss_bytes")},
+        **{name: facts.get(name) for name in ("source", "limit_bytes", "peak_phase", "peak_step")},
+        **{f"{part}_bytes": facts.get(f"{part}_bytes") for part in SPLIT},
+        **{name: facts[name] for name in ("allocator_retries", "snapshot") if name in facts},
+    }
+    if facts.get("peak_phase") is None and peak_bytes is not None:
+        figures.unmeasured["memory.peak_phase"] = (
+            "the peak was set before the run, or in a step that was not sampled throughout"
+        )

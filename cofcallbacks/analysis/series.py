@@ -1,0 +1,57 @@
+"""The series that the page draws, thinned so that a long run stays light and keeps its spikes."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from cofcallbacks.analysis.rows import Rows
+from cofcallbacks.schema import STEP_PHASES
+
+POINTS_MOST = 600
+
+
+def _buckets(x: Any) -> Any:
+    """Each value's bucket: itself where there are few, else the first value of one of POINTS_MOST equal stretches."""
+    width = max(1, -(-(int(x.max()) - int(x.min()) + 1) // POINTS_MOST))
+    return x - (x - x.min()) % width
+
+
+def phases_over_steps(rows: Rows) -> pd.DataFrame:
+    """By step: each phase's mean over the ranks, and the slowest single step with its number."""
+    steps = rows.steps[rows.steps["step_s"].notna()]
+    if steps.empty:
+        return pd.DataFrame()
+    columns = [f"{phase}_s" for phase in STEP_PHASES if steps[f"{phase}_s"].notna().any()]
+    groups = steps.groupby(_buckets(steps["step"]))
+    slowest = steps.loc[groups["step_s"].idxmax()]
+    means = groups[columns].sum().div(groups.size(), axis=0)
+    return means.assign(slowest_s=slowest["step_s"].to_numpy(), slowest_step=slowest["step"].to_numpy())
+
+
+def phases_by_rank(rows: Rows) -> pd.DataFrame:
+    columns = [f"{phase}_s" for phase in STEP_PHASES if rows.steady[f"{phase}_s"].notna().any()]
+    groups = rows.steady.groupby("rank")
+    return groups[columns].sum().div(groups.size(), axis=0)
+
+
+def memory_over_steps(rows: Rows) -> pd.DataFrame:
+    """The worst rank. MA at rest shows the trend, and MM the spikes."""
+    samples = rows.table("memory")
+    if samples.empty:
+        return pd.DataFrame()
+    resting = samples["resting"].fillna(False).astype(bool)
+    levels = samples[["ma_bytes", "mm_bytes", "mr_bytes", "rss_bytes"]].astype(float)
+    levels.loc[~resting, "ma_bytes"] = np.nan
+    return levels.groupby(_buckets(samples["step"])).max()
+
+
+def power_over_time(rows: Rows) -> dict[str, "pd.Series[float]"]:
+    """By device, or as the highest of each kind where there are many: watts by seconds since the start."""
+    windows = rows.table("energy")
+    if windows.empty:
+        return {}
+    second = (windows["start_s"] + windows["duration_s"] / 2 - windows["start_s"].min()).round().astype(int)
+    name = windows["device"] if windows["device"].nunique() <= 8 else "highest " + windows["kind"]
+    highest_w = (windows["energy_j"] / windows["duration_s"]).groupby([name, _buckets(second)]).max()
+    return {str(device): watts.droplevel(0) for device, watts in highest_w.groupby(level=0)}

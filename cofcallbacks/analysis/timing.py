@@ -1,0 +1,125 @@
+"""The summary's times, counts and rates."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from cofcallbacks.analysis.figures import Figures
+from cofcallbacks.analysis.rows import Rows
+from cofcallbacks.schema import BACKWARD, FORWARD, FORWARD_BACKWARD, H2D, OTHER, PHASES, STEP_PHASES
+
+NO_STEPS = "no step was recorded"
+NO_STEADY_STEPS = "no step was left after the warm-up and the profiled steps"
+_UNCOUNTED = {
+    "samples": "a batch's tensors had no common length; pass CofTimer(count_samples=...)",
+    "tokens": "a batch had no input_ids with an attention_mask; pass CofTimer(count_tokens=...)",
+}
+
+
+def _totals_s(steps: pd.DataFrame, spans: pd.DataFrame, clock: str) -> "pd.Series[float]":
+    in_steps = pd.Series({phase: steps[f"{clock}{phase}_s"].sum(min_count=1) for phase in STEP_PHASES}, dtype=float)
+    outside = spans.groupby("name")[f"{clock}duration_s"].sum(min_count=1).astype(float)
+    return in_steps.add(outside, fill_value=0).dropna()
+
+
+def phase_totals_s(rows: Rows) -> dict[str, float]:
+    """Each phase's total, as the mean over the ranks that wrote rows."""
+    steps, spans = rows.steps, rows.phase_spans
+    totals = _totals_s(steps, spans, "")
+    host_s = steps.groupby("rank")["host_step_s"].sum()
+    host_s = host_s.add(spans.groupby("rank")["host_duration_s"].sum().astype(float), fill_value=0)
+    if rows.on_device:
+        # Stretches that got no events share out, by the host's clock, the time that the device's clock leaves over.
+        untimed = _totals_s(steps[steps["step_s"].isna()], spans[spans["duration_s"].isna()], "host_")
+        if untimed.sum() > 0:
+            totals = totals.add(untimed * max(0.0, host_s.sum() - totals.sum()) / untimed.sum(), fill_value=0)
+    totals_s = {str(phase): float(total) for phase, total in totals.items()}
+    for rank, status in rows.segment.statuses.items():
+        # A killed rank wrote no row for the step or the span that it was in.
+        open_s = status["elapsed_s"] - host_s.get(rank, 0.0)
+        if status["status"] == "unfinished" and open_s > 0:
+            phase = OTHER if status["phase"] in STEP_PHASES else status["phase"]
+            totals_s[phase] = totals_s.get(phase, 0.0) + open_s
+    ranks = len({*host_s.index, *rows.segment.statuses})
+    return {phase: totals_s[phase] / ranks for phase in PHASES if phase in totals_s}
+
+
+def spread_s(times_s: "pd.Series[float]") -> dict[str, float]:
+    p50, p95 = np.percentile(times_s, [50, 95])
+    return {"mean": float(times_s.mean()), "p50": float(p50), "p95": float(p95), "max": float(times_s.max())}
+
+
+def _sharing_ranks(rows: Rows) -> float:
+    manifest = rows.segment.manifest
+    return float(manifest.get("ranks", 1) / manifest.get("data_ranks", 1))
+
+
+def total(rows: Rows, steps: pd.DataFrame, count: str) -> int | None:
+    """Over all ranks, with a batch that several ranks share counted once."""
+    return None if steps.empty or steps[count].isna().any() else round(steps[count].sum() / _sharing_ranks(rows))
+
+
+def rate_per_s(rows: Rows, count: str) -> float | None:
+    """The sum of the ranks' own rates, which stays right where a killed rank lacks its last rows."""
+    if total(rows, rows.steady, count) is None:
+        return None
+    by_rank = rows.steady.groupby("rank")[[count, "step_s"]].sum()
+    if len(by_rank) < rows.segment.manifest.get("ranks", 1) or (by_rank["step_s"] <= 0).any():
+        return None
+    return float((by_rank[count] / by_rank["step_s"]).sum() / _sharing_ranks(rows))
+
+
+def _add_phases(rows: Rows, figures: Figures) -> None:
+    totals_s = phase_totals_s(rows)
+    launcher_s = rows.segment.launcher.get("duration_s")
+    if not totals_s and launcher_s is not None:
+        totals_s = {OTHER: launcher_s}
+    figures.put("wall_s", sum(totals_s.values()) if totals_s else None, "the run ended before it wrote anything")
+    time_s: dict[str, Any] = {phase: totals_s.get(phase, 0.0) for phase in PHASES}
+    unknown: dict[str, str] = {}
+    if FORWARD_BACKWARD not in totals_s:
+        del time_s[FORWARD_BACKWARD]
+    elif FORWARD not in totals_s:
+        unknown |= dict.fromkeys((FORWARD, BACKWARD), "the code calls backward() itself; see forward_backward")
+    if H2D not in totals_s:
+        unknown[H2D] = "the trainer made no copy of its own; a copy inside the loader counts as data"
+    if not rows.segment.statuses:
+        unknown = {phase: "no trainer was recorded" for phase in time_s if phase not in totals_s}
+    figures.values["time_s"] = time_s | dict.fromkeys(unknown)
+    figures.unmeasured |= {f"time_s.{phase}": reason for phase, reason in unknown.items()}
+
+
+def _add_mfu(rows: Rows, figures: Figures, no_steady: str | None) -> None:
+    flops, steady = rows.fact("flops"), rows.steady
+    figures.values["mfu_basis"] = flops
+    if no_steady or not flops:
+        figures.lack(no_steady or rows.unmeasured("mfu") or "CofTimer was not among the callbacks", "mfu")
+        return
+    units = len(steady) if flops["per"] == "steps" else steady[flops["per"]].sum(skipna=False)
+    mfu = float(np.float64(units) * flops["flops"] / flops["peak_flops"] / max(steady["step_s"].sum(), 1e-12))
+    figures.put("mfu", mfu, f"the FLOPs are known per {flops['per']}, and those were not counted")
+
+
+def add_timing(rows: Rows, figures: Figures) -> None:
+    steps, steady = rows.steps, rows.steady
+    figures.values["steps"] = int(steps["step"].nunique())
+    _add_phases(rows, figures)
+    no_steady = NO_STEPS if steps.empty else NO_STEADY_STEPS if steady.empty else None
+    figures.put("step_s", None if no_steady else spread_s(steady["step_s"]), no_steady or "")
+    figures.values["phase_s"] = {
+        phase: spread_s(steady[f"{phase}_s"].fillna(0)) for phase in STEP_PHASES if steady[f"{phase}_s"].notna().any()
+    }
+    ranks = rows.segment.manifest.get("ranks", 1)
+    lacking = "some ranks wrote no steps" if 0 < steps["rank"].nunique() < ranks else None
+    for count, uncounted in _UNCOUNTED.items():
+        uncounted = rows.unmeasured("counting samples and tokens") or uncounted
+        counted = None if lacking else total(rows, steps, count)
+        figures.put(count, counted, NO_STEPS if steps.empty else lacking or uncounted)
+        figures.put(f"{count}_per_s", rate_per_s(rows, count), no_steady or lacking or uncounted)
+    _add_mfu(rows, figures, no_steady)
+    if rows.on_device and (untimed := int(steps["step_s"].isna().sum())):
+        figures.unmeasured["device times"] = f"{untimed} steps got no events, and have the host's times only"
+    kind = rows.segment.manifest.get("device_kind", "cpu")
+    if kind != "cpu" and not rows.on_device:
+        figures.unmeasured["device times"] = f"{kind} has no clock here; phases are the host's time to enqueue work"

@@ -1,0 +1,47 @@
+"""Quantities as people read them, and advice in the terms of their framework."""
+
+from typing import Any
+
+from cofcallbacks.schema import GIB, KIB, MIB
+
+
+def duration(seconds: float) -> str:
+    if seconds >= 3600:
+        return f"{seconds / 3600:.2f} h"
+    if seconds >= 1:
+        return f"{seconds:.2f} s" if seconds < 100 else f"{seconds:.0f} s"
+    return f"{seconds * 1000:.1f} ms" if seconds >= 0.01 else f"{seconds * 1000:.2f} ms"
+
+
+def size(count_bytes: float) -> str:
+    if count_bytes >= GIB:
+        return f"{count_bytes / GIB:.2f} GiB"
+    if count_bytes >= MIB:
+        return f"{count_bytes / MIB:.1f} MiB"
+    return f"{count_bytes / KIB:.1f} KiB" if count_bytes >= KIB else f"{count_bytes:.0f} B"
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+
+
+class Words:
+    def __init__(self, summary: dict[str, Any]) -> None:
+        self.is_hf = summary["framework"] == "transformers"
+        self._settings = summary["settings"]
+
+    def pick(self, lightning: str, transformers: str) -> str:
+        return transformers if self.is_hf else lightning
+
+    def value(self, lightning: str, transformers: str) -> Any:
+        return self._settings.get(self.pick(lightning, transformers))
+
+    def setting(self, lightning: str, transformers: str) -> str:
+        """The setting's name, with its recorded value."""
+        name, value = self.pick(lightning, transformers), self.value(lightning, transformers)
+        return f"`{name}`" if value is None else f"`{name}` (now {value})"
+
+    def smaller_batches(self) -> str:
+        batch = self.setting("batch_size", "per_device_train_batch_size")
+        accumulation = self.setting("accumulate_grad_batches", "gradient_accumulation_steps")
+        return f"Lower {batch} and raise {accumulation} to match, or switch on activation checkpointing."

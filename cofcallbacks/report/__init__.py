@@ -1,0 +1,1 @@
+"""Drawing: the terminal's tables and the page."""

@@ -1,0 +1,108 @@
+"""Charts, as the JSON that plotly.js draws."""
+
+import html
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import pandas as pd
+
+from cofcallbacks.schema import GIB
+
+Chart = dict[str, Any]
+
+COLOURS = {
+    "startup": "#a8b3c2",
+    "data": "#f2a63b",
+    "h2d": "#f5d06f",
+    "forward": "#4c8df6",
+    "backward": "#2451a6",
+    "forward_backward": "#386fce",
+    "optimizer": "#2fb39a",
+    "validation": "#a06cd5",
+    "test": "#c39be8",
+    "predict": "#e58fc2",
+    "checkpoint": "#e2685f",
+    "other": "#cfd6df",
+}
+_INK, _ALERT = "#27303f", "#d1453b"
+
+
+def _numbers(values: Iterable[float], scale: float = 1.0) -> list[float | None]:
+    return [None if math.isnan(value) else float(f"{value * scale:.9g}") for value in values]
+
+
+def _chart(data: list[dict[str, Any]], x_title: str, y_title: str, height: int = 320, **layout: Any) -> Chart:
+    axis = {"gridcolor": "#edf0f4", "zeroline": False, "automargin": True}
+    return {
+        "data": data,
+        "layout": {
+            "height": height,
+            "margin": {"l": 56, "r": 12, "t": 8, "b": 44},
+            "font": {"family": "system-ui, sans-serif", "size": 12, "color": _INK},
+            "legend": {"orientation": "h", "y": 1.0, "yanchor": "bottom", "traceorder": "normal"},
+            "xaxis": {**axis, "title": {"text": x_title}},
+            "yaxis": {**axis, "title": {"text": y_title}, "rangemode": "tozero"},
+            "hovermode": "x unified",
+            **layout,
+        },
+    }
+
+
+def _phase_traces(table: pd.DataFrame, **style: Any) -> list[dict[str, Any]]:
+    phases = [phase for phase in COLOURS if f"{phase}_s" in table]
+    return [
+        {"name": phase, "x": table.index.tolist(), "y": _numbers(table[f"{phase}_s"], 1000), **style}
+        | ({"marker": {"color": COLOURS[phase]}} if style["type"] == "bar" else {"fillcolor": COLOURS[phase]})
+        for phase in phases
+    ]
+
+
+def phases_over_steps(table: pd.DataFrame) -> Chart:
+    slowest = {"x": table["slowest_step"].tolist(), "y": _numbers(table["slowest_s"], 1000), "name": "slowest step"}
+    slowest |= {"mode": "lines", "line": {"color": _INK, "width": 0.7}}  # type: ignore[dict-item]
+    return _chart([*_phase_traces(table, type="scatter", mode="none", stackgroup="step"), slowest], "step", "ms")
+
+
+def phases_by_rank(table: pd.DataFrame) -> Chart:
+    chart = _chart(_phase_traces(table, type="bar"), "rank", "ms a step", barmode="stack")
+    chart["layout"]["xaxis"]["dtick"] = max(1, len(table) // 16)
+    return chart
+
+
+def memory(table: pd.DataFrame, on_cuda: bool) -> Chart:
+    lines = {
+        "ma_bytes": ("MA, between steps", COLOURS["forward"]),
+        "mm_bytes": ("MM, most so far", _ALERT),
+        "mr_bytes": ("MR, reserved" if on_cuda else "MR, resident", COLOURS["startup"]),
+        **({"rss_bytes": ("host, resident", COLOURS["optimizer"])} if on_cuda else {}),
+    }
+    shared = {"x": table.index.tolist(), "mode": "lines", "connectgaps": True}
+    traces = [
+        {**shared, "y": _numbers(table[column], 1 / GIB), "name": name, "line": {"color": colour}}
+        for column, (name, colour) in lines.items()
+    ]
+    return _chart(traces, "step", "GiB")
+
+
+def power(watts_by_device: Mapping[str, "pd.Series[float]"]) -> Chart:
+    # plotly reads a little HTML in its labels.
+    traces = [
+        {"x": watts.index.tolist(), "y": _numbers(watts), "name": html.escape(device), "mode": "lines"}
+        for device, watts in watts_by_device.items()
+    ]
+    return _chart(traces, "seconds", "W", showlegend=True)
+
+
+def pareto(points: list[tuple[str, float, float, bool]], x_title: str, y_title: str) -> Chart:
+    """Each point is a label, its cost, its speed, and whether it is on the front."""
+    traces = []
+    for on_front, name, colour in ((False, "beaten by another", COLOURS["startup"]), (True, "Pareto front", _ALERT)):
+        chosen = [point for point in points if point[3] == on_front]
+        labels, costs, speeds = ([point[index] for point in chosen] for index in range(3))
+        trace = {"x": costs, "y": speeds, "text": [html.escape(str(label), quote=False) for label in labels]}
+        style = {"mode": "markers+text" if len(points) <= 12 else "markers", "textposition": "top center"}
+        traces.append({**trace, **style, "name": name, "cliponaxis": False, "marker": {"size": 11, "color": colour}})
+    chart = _chart(traces, x_title, y_title, height=420, hovermode="closest")
+    chart["layout"]["margin"] |= {"r": 90, "t": 40}
+    return chart

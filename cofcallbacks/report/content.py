@@ -1,0 +1,153 @@
+"""A summary as labelled text, the same for the terminal and the page."""
+
+import re
+from typing import Any, NamedTuple
+
+from cofcallbacks.analysis.memory import SPLIT
+from cofcallbacks.analysis.wording import duration, number, size
+
+Summary = dict[str, Any]
+
+
+class Listing(NamedTuple):
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+
+
+def is_numeric(table: Listing, column: int) -> bool:
+    """Such a column is aligned on the right."""
+    return all(re.fullmatch(r"|-|-?[\d.,]+(e[-+]\d+|%| .{1,18})?", row[column]) for row in table.rows)
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def headline(summary: Summary) -> str:
+    parts = [summary["status"]]
+    if summary["ranks"]:
+        parts += (
+            [plural(summary["steps"], "step")] if summary["stage"] == "fit" else [summary["stage"] or "no manifest"]
+        )
+        parts += [plural(summary["ranks"], "rank"), f"{summary['clock']} clock"]
+    if summary["wall_s"] is not None:
+        parts.insert(1, duration(summary["wall_s"]))
+    if summary["segments"] > 1:
+        parts.append(f"segment {summary['segment']} of {summary['segments']}")
+    return ", ".join(parts)
+
+
+def failure_place(summary: Summary) -> str:
+    failure = summary["failure"]
+    verb = {"oom": "Out of memory", "interrupted": "Interrupted"}.get(summary["status"], "Failed")
+    if failure["rank"] is None:
+        return verb
+    return f"{verb} on rank {failure['rank']}, at step {failure['step']}, in {failure['phase']}"
+
+
+def phases(summary: Summary) -> Listing:
+    rows = []
+    for phase, total_s in summary["time_s"].items():
+        if total_s:
+            spread = summary["phase_s"].get(phase)
+            per_step = [duration(spread["p50"]), duration(spread["p95"])] if spread else ["", ""]
+            rows.append([phase, duration(total_s), f"{total_s / summary['wall_s']:.1%}", *per_step])
+    if step_s := summary["step_s"]:
+        rows.append(["whole step", "", "", duration(step_s["p50"]), duration(step_s["p95"])])
+    return Listing("Time", ["phase", "total", "share", "p50", "p95"], rows)
+
+
+def _memory_facts(summary: Summary) -> list[tuple[str, str]]:
+    memory, peak_bytes = summary["memory"], summary["peak_memory_bytes"]
+    text = ", ".join(f"{name.upper()} {size(memory[f'{name}_bytes'])}" for name in ("ma", "mm", "mr"))
+    if memory["peak_phase"]:
+        text += f"; MM set in {memory['peak_phase']} at step {memory['peak_step']}"
+    if peak_bytes and memory["source"] != "cuda":
+        text += f"; peak resident {size(peak_bytes)}"
+    split = [f"{part} {size(count)}" for part in SPLIT if (count := memory[f"{part}_bytes"]) is not None]
+    snapshot = [("snapshot", memory["snapshot"])] if "snapshot" in memory else []
+    return [("memory", text), *([("split", ", ".join(split))] if split else []), *snapshot]
+
+
+def _energy_fact(summary: Summary) -> str:
+    units = {"energy_j": "J", "power_w": "W", "j_per_sample": "J/sample", "j_per_token": "J/token", "co2_g": "g CO2"}
+    figures = ", ".join(f"{number(summary[key])} {unit}" for key, unit in units.items() if summary[key] is not None)
+    names = [
+        device["device"]
+        + (" (shared)" if device["shared"] else "")
+        + (" (its counter and its power disagree)" if device.get("sensors_disagree") else "")
+        for device in summary["energy_devices"]
+    ]
+    return f"{figures}; over {', '.join(names) if len(names) <= 4 else plural(len(names), 'device')}"
+
+
+def gpu_fact(gpu: dict[str, Any]) -> str:
+    text = ", ".join(f"{name} {duration(gpu[f'{name}_s'])}" for name in ("span", "idle", "compute", "comm"))
+    return text if gpu["overlap"] is None else f"{text}, overlap {gpu['overlap']:.1%}"
+
+
+def facts(summary: Summary) -> list[tuple[str, str]]:
+    speeds = [f"{number(rate)} {count}/s" for count in ("samples", "tokens") if (rate := summary[f"{count}_per_s"])]
+    if summary["mfu"] is not None:
+        speeds.append(f"MFU {summary['mfu']:.1%} of {summary['mfu_basis']['peak_flops'] / 1e12:g} TFLOPS")
+    lines = [("speed", ", ".join(speeds))] if speeds else []
+    if summary["memory"]:
+        lines += _memory_facts(summary)
+    if summary["energy_j"] is not None:
+        lines.append(("energy", _energy_fact(summary)))
+    if summary["gpu"]:
+        lines.append(("GPU", gpu_fact(summary["gpu"])))
+    if summary["missing_ranks"]:
+        lines.append(("missing", f"nothing from rank {', '.join(map(str, summary['missing_ranks']))}"))
+    return lines
+
+
+def finding_title(finding: dict[str, Any]) -> str:
+    gain = f": up to {finding['speedup']:.2f}x faster without it" if finding["speedup"] else ""
+    return f"{finding['kind']}{gain}"
+
+
+def _cell(column: str, value: Any) -> str:
+    if value is None:
+        return "-"
+    if column.endswith("bytes_per_s"):
+        return f"{size(value)}/s"
+    if column.endswith("bytes"):
+        return size(value)
+    if column.endswith("_s"):
+        return duration(value)
+    return f"{value:,.0f}" if isinstance(value, int | float) and column != "line" else str(value)
+
+
+def listing(title: str, records: list[dict[str, Any]]) -> Listing:
+    columns = [column for column in records[0] if any(record[column] is not None for record in records)]
+    header = [
+        c.removesuffix("_bytes_per_s").removesuffix("_bytes").removesuffix("_s").replace("_", " ") for c in columns
+    ]
+    return Listing(title, header, [[_cell(column, record[column]) for column in columns] for record in records])
+
+
+def captured(summary: Summary) -> list[Listing]:
+    digests = summary["captured"]
+    callgrind = digests.get("callgrind", {})
+    tables = {
+        "Operators, by self time": digests.get("ops"),
+        "Kernels": digests.get("kernels"),
+        "Collectives, over all ranks": digests.get("collectives"),
+        "Links": digests.get("links"),
+        "Heap (massif)": [digests["massif"]] if "massif" in digests else None,
+        "Costliest functions (callgrind)": callgrind.get("costliest"),
+        "Most-called functions (callgrind)": callgrind.get("most_called"),
+        "Cache misses (cachegrind)": digests.get("cachegrind"),
+        "Errors (memcheck)": digests.get("memcheck") or ([{"errors": 0}] if "memcheck" in digests else None),
+    }
+    return [listing(title, records) for title, records in tables.items() if records]
+
+
+def unmeasured(summary: Summary) -> list[tuple[str, str]]:
+    """Each reason once, with the figures that it explains."""
+    names_by_reason: dict[str, list[str]] = {}
+    for name, reason in summary["unmeasured"].items():
+        names_by_reason.setdefault(reason, []).append(name)
+    return [(", ".join(names), reason) for reason, names in names_by_reason.items()]

@@ -1,0 +1,74 @@
+"""The panels of one run. A panel without data is left out."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from cofcallbacks.analysis import series
+from cofcallbacks.analysis.run import Run
+from cofcallbacks.analysis.wording import duration, number, size
+from cofcallbacks.report import charts, content
+from cofcallbacks.report.content import Listing, Summary
+from cofcallbacks.report.page import Page, Panel
+
+
+def _tiles(summary: Summary) -> list[tuple[str, str]]:
+    tiles: list[tuple[Any, Any, str]] = [
+        (summary["wall_s"], duration, "wall time"),
+        ((summary["step_s"] or {}).get("p50"), duration, "median step"),
+        (summary["samples_per_s"], number, "samples/s"),
+        (summary["tokens_per_s"], number, "tokens/s"),
+        (summary["mfu"], "{:.1%}".format, "MFU"),
+        (summary["peak_memory_bytes"], size, "peak memory"),
+        (summary["energy_j"], number, "joules"),
+        (summary["co2_g"], number, "g CO2"),
+    ]
+    return [(show(value), label) for value, show, label in tiles if value is not None]
+
+
+def _pairs(title: str, values: dict[str, Any]) -> Iterator[Panel]:
+    flat: dict[str, Any] = {}
+    for name, value in values.items():
+        flat |= value if isinstance(value, dict) else {name: " ".join(value) if isinstance(value, list) else value}
+    if rows := [[name, str(value)] for name, value in flat.items() if value is not None]:
+        yield Panel(title, listing=Listing(title, [], rows))
+
+
+def _panels(run: Run) -> Iterator[Panel]:
+    summary, rows = run.summary, run.rows
+    facts = dict(content.facts(summary))
+
+    def notes(*labels: str) -> list[str]:
+        return [facts[label] for label in labels if label in facts]
+
+    if summary["ranks"] and summary["wall_s"]:
+        shares = [(phase, total_s / summary["wall_s"]) for phase, total_s in summary["time_s"].items() if total_s]
+        yield Panel("Where the wall time went", listing=content.phases(summary), shares=shares, notes=notes("GPU"))
+    if len(table := series.phases_over_steps(rows)):
+        yield Panel("Phases over steps", charts.phases_over_steps(table))
+    if summary["memory"] and len(table := series.memory_over_steps(rows)):
+        on_cuda = summary["memory"]["source"] == "cuda"
+        yield Panel("Memory", charts.memory(table, on_cuda), notes=notes("memory", "split"))
+    if watts := series.power_over_time(rows):
+        yield Panel("Power", charts.power(watts), notes=notes("energy"))
+    if len(table := series.phases_by_rank(rows)) > 1:
+        yield Panel("Ranks side by side", charts.phases_by_rank(table), notes=notes("missing"))
+    for listing in content.captured(summary):
+        yield Panel(listing.title, listing=listing)
+    yield from _pairs("Settings", summary["settings"])
+    yield from _pairs("Environment", summary["environment"])
+    yield from _pairs("Not measured", dict(content.unmeasured(summary)))
+
+
+def _name(record: Path) -> str:
+    """Every default record is called `cof`, so its parent tells more."""
+    return record.parent.name if record.name == "cof" else record.name
+
+
+def run_page(run: Run) -> Page:
+    summary = run.summary
+    failure = summary["failure"] and {**summary["failure"], "place": content.failure_place(summary)}
+    about = [summary["settings"].get("model"), summary["framework"], content.headline(summary).partition(", ")[2]]
+    findings = summary["findings"] if summary["step_s"] or summary["findings"] else None
+    subtitle = ", ".join(filter(None, about))
+    return Page(_name(run.path), subtitle, summary["status"], _tiles(summary), list(_panels(run)), failure, findings)

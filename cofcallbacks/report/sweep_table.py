@@ -1,0 +1,79 @@
+"""A sweep's ranking as labelled text, the same for the terminal and the page."""
+
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from cofcallbacks.analysis.ranking import FIGURES, Candidate, is_ours, maximizes
+from cofcallbacks.analysis.wording import duration, number, size
+from cofcallbacks.errors import suggest
+from cofcallbacks.report.content import Listing
+
+_COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
+    "samples_per_s": ("samples/s", number),
+    "tokens_per_s": ("tokens/s", number),
+    "step_s": ("step", duration),
+    "peak_memory_bytes": ("peak memory", size),
+    "power_w": ("W", number),
+    "energy_j": ("J", number),
+    "j_per_sample": ("J/sample", number),
+    "j_per_token": ("J/token", number),
+    "duration_s": ("duration", duration),
+}
+
+
+def _text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def varied(configurations: Sequence[dict[str, Any]]) -> list[str]:
+    """The parameters that tell the configurations apart."""
+    names = dict.fromkeys(name for parameters in configurations for name in parameters)
+    differing = [name for name in names if len({repr(parameters.get(name)) for parameters in configurations}) > 1]
+    return differing or list(names)
+
+
+def label(parameters: dict[str, Any], names: Sequence[str]) -> str:
+    return " ".join(f"{name}={_text(parameters[name])}" for name in names if name in parameters)
+
+
+def _cell(candidate: Candidate, name: str, with_interval: bool) -> str:
+    estimate, show = candidate.estimate(name, logged=not is_ours(name)), _COLUMNS.get(name, (name, number))[1]
+    if estimate is None:
+        return "-"
+    return show(estimate.mean) + (f" ±{show(estimate.ci95)}" if with_interval and estimate.ci95 is not None else "")
+
+
+def ranking(ranked: Sequence[Candidate], metric: dict[str, Any]) -> Listing:
+    parameters, by = varied([candidate.parameters for candidate in ranked]), metric["name"]
+    figures = [name for name in _COLUMNS if name != by and any(c.mean(name) is not None for c in ranked)]
+    header = ["rank", *parameters, "status", *(_COLUMNS.get(name, (name,))[0] for name in (by, *figures)), "pareto"]
+    rows = [
+        [
+            "-" if candidate.rank is None else f"{candidate.rank} (tie)" if candidate.tie else str(candidate.rank),
+            *(_text(candidate.parameters.get(name, "")) for name in parameters),
+            candidate.status,
+            *(_cell(candidate, name, with_interval=name == by) for name in (by, *figures)),
+            "*" if candidate.pareto else "",
+        ]
+        for candidate in ranked
+    ]
+    return Listing(f"Ranked by {by}, {'highest' if maximizes(metric) else 'lowest'} first", header, rows)
+
+
+def notes(ranked: Sequence[Candidate], metric: dict[str, Any]) -> list[str]:
+    name, done = metric["name"], [candidate for candidate in ranked if candidate.figures]
+    if done and all(candidate.estimate(name, logged=not is_ours(name)) is None for candidate in done):
+        logged = {key for candidate in done for key in candidate.logged[0]}
+        measured = [key for key in (*FIGURES, "duration_s") if done[0].mean(key) is not None]
+        return [
+            f"No run has {name}, so none is ranked. Set `metric` in the grid. {suggest(name, [*measured, *logged])}"
+        ]
+    lines = []
+    if any(len(candidate.figures) > 1 for candidate in done):
+        lines.append("± is the 95 % interval over the repeats. A tie is a difference within that noise.")
+    elif len(done) > 1:
+        lines.append('Each ran once, so a small difference may be noise. "repeats": 3 gives intervals and ties.')
+    if any(candidate.pareto for candidate in ranked):
+        lines.append("* On the Pareto front: no other is better in speed, memory and energy at once.")
+    return lines
