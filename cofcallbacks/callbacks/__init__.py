@@ -1,0 +1,1 @@
+"""Trainer hooks, turned into marks on the time line."""

@@ -1,0 +1,123 @@
+"""The hooks that all our callbacks share. The first of them on a trainer starts one recording for all."""
+
+import time
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from cofcallbacks.callbacks import hf_private
+from cofcallbacks.callbacks.late_bases import AnyTrainerCallback
+from cofcallbacks.devices.base import Device
+from cofcallbacks.errors import give_up
+from cofcallbacks.recording.probe import Probe
+from cofcallbacks.schema import PREDICT, VALIDATION
+
+if TYPE_CHECKING:
+    from cofcallbacks.callbacks.driver import Driver
+    from cofcallbacks.callbacks.lightning import LightningDriver
+    from cofcallbacks.recording.job import Job
+
+SomeDriver = TypeVar("SomeDriver", bound="Driver")
+
+
+class CofCallback(AnyTrainerCallback):
+    """Holds settings only, so it pickles into spawned workers. The modules that need torch load at the first hook."""
+
+    # Lightning skips a hook that is not callable. Calling even an empty one costs 2 µs at every step.
+    on_before_zero_grad = on_before_backward = on_after_backward = on_before_optimizer_step = None
+    on_train_batch_end = None
+
+    _lightning: "LightningDriver | None" = None
+    _evaluation: hf_private.Evaluation | None = None
+
+    def __init__(self, device: Device | None) -> None:
+        super().__init__()
+        if device is not None and not isinstance(device, Device):
+            raise TypeError(f"device must be a cofcallbacks Device, not {device!r}. Leave it out to use the trainer's.")
+        self._device = device
+
+    def probes(self) -> list[Probe]:
+        raise NotImplementedError
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_lightning"}
+
+    def setup(self, trainer: Any, pl_module: Any, stage: Any) -> None:
+        if _ours(trainer.callbacks)[0] is self and self._lightning is None:
+            from cofcallbacks.callbacks import lightning, lightning_job
+
+            name = getattr(stage, "value", stage)
+            self._lightning = _start(
+                lightning.LightningDriver, trainer, trainer.callbacks, lambda: lightning_job.describe_job(trainer, name)
+            )
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        if self._lightning:
+            self._lightning.batch_started(batch)
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: Any) -> None:
+        self.on_exception(trainer, pl_module, None)
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException | None) -> None:
+        driver, self._lightning = self._lightning, None
+        if driver:
+            driver.end(exception)
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._start_in_transformers(None)
+
+    def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        evaluation = hf_private.running_evaluation()
+        if evaluation and evaluation != self._evaluation:
+            self._evaluation = evaluation
+            self._start_in_transformers(evaluation)
+
+    def _start_in_transformers(self, evaluation: hf_private.Evaluation | None) -> None:
+        from cofcallbacks.callbacks import hf, hf_abandoned, hf_job
+
+        try:
+            trainer = hf_private.calling_trainer()
+            callbacks = trainer.callback_handler.callbacks
+            if _ours(callbacks)[:1] != [self] or (evaluation and hf_private.is_training(trainer)):
+                return
+        except Exception as error:
+            give_up("recording", error)
+            return
+        hf_abandoned.close_abandoned(restarting=trainer)
+        stage = evaluation.method if evaluation else "fit"
+        driver = _start(hf.HfDriver, trainer, callbacks, lambda: hf_job.describe_job(trainer, stage), evaluation)
+        if driver:
+            hf_abandoned.follow(driver, trainer, evaluation)
+
+
+def _ours(callbacks: Iterable[Any]) -> list[CofCallback]:
+    return [callback for callback in callbacks if isinstance(callback, CofCallback)]
+
+
+def _start(
+    make_driver: Callable[[Any, Any], SomeDriver],
+    trainer: Any,
+    callbacks: Iterable[Any],
+    describe_job: Callable[[], "Job"],
+    evaluation: hf_private.Evaluation | None = None,
+) -> SomeDriver | None:
+    try:
+        from cofcallbacks.recording.recorder import Recorder
+
+        job = describe_job()
+        probes: dict[str, Probe] = {}
+        for callback in _ours(callbacks):
+            job.device = callback._device or job.device
+            for probe in callback.probes():
+                if probe.name not in probes or probes[probe.name].implied:
+                    probes[probe.name] = probe
+        if evaluation:
+            first = VALIDATION if evaluation.method == "evaluate" else PREDICT
+            recorder = Recorder(job, list(probes.values()), first, max(0.0, time.time() - evaluation.started_s))
+        else:
+            recorder = Recorder(job, list(probes.values()))
+        driver = make_driver(recorder, trainer)
+    except Exception as error:
+        give_up("recording", error)
+        return None
+    driver.mark(driver.attach)
+    return driver

@@ -1,0 +1,155 @@
+"""A transformers Trainer's work as marks on the time line.
+
+Its hooks mark neither the fetch, nor backward, nor an error. So for as long as it trains, a few of the Trainer's own
+methods are wrapped, on the instance. The model is never touched, so it compiles, pickles and copies as before.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+from cofcallbacks.callbacks import hf_private as private
+from cofcallbacks.callbacks.driver import Driver, numbers
+from cofcallbacks.callbacks.hf_abandoned import close_abandoned
+from cofcallbacks.recording.recorder import Recorder
+from cofcallbacks.schema import BACKWARD, CHECKPOINT, DATA, FORWARD, OPTIMIZER, OTHER, PREDICT, VALIDATION
+
+Method = Callable[..., Any]
+
+
+class HfDriver(Driver):
+    """Only the Trainer's patches refer to a driver, so both can be collected when a script drops the Trainer."""
+
+    def __init__(self, recorder: Recorder, trainer: Any) -> None:
+        super().__init__(recorder)
+        self._trainer = trainer
+        self._saw_backward = self._new_epoch = False
+
+    def attach(self) -> None:
+        trainer, handler = self._trainer, self._trainer.callback_handler
+        if self.recorder.job.stage != "fit":
+            self._wrap(handler, f"on_{self.recorder.job.stage}", self._end)
+            return
+        self.timeline.steps_done = trainer.state.global_step
+        self.recorder.facts["trained"] = True
+        self._wrap(trainer, "get_batch_samples", self._fetch)
+        self._wrap(trainer, "training_step", self._compute)
+        self._wrap(trainer.accelerator, "backward", self._backward)
+        self._wrap(trainer.accelerator, "clip_grad_norm_", partial(self._before, self.timeline.enter, OPTIMIZER))
+        self._wrap(trainer, "evaluate", partial(self._span, VALIDATION))
+        self._wrap(trainer, "predict", partial(self._span, PREDICT))
+        self._wrap(trainer, private.SAVE_CHECKPOINT, partial(self._span, CHECKPOINT))
+        # On the handler, not in our own hooks, so that the other callbacks' time is `other` in any order.
+        self._wrap(handler, "on_epoch_begin", self._epoch_began)
+        self._wrap(handler, "on_pre_optimizer_step", self._update)
+        self._wrap(handler, "on_optimizer_step", partial(self._before, self.timeline.enter, OTHER))
+        self._wrap(handler, "on_step_end", self._step_ended)
+        self._wrap(handler, "on_epoch_end", partial(self._before, lambda _: self.timeline.idle(), None))
+        self._wrap(handler, "on_log", self._logged)
+        self._wrap(handler, "on_train_end", self._end)
+
+    def _wrap(self, owner: Any, name: str, wrapper: Method) -> None:
+        self.patches.replace(owner, name, partial(wrapper, getattr(owner, name)))
+
+    def _failed(self, error: BaseException) -> None:
+        if self.active:
+            self.close(error)
+
+    def _fetch(self, get_batch_samples: Method, batches: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
+        try:
+            result = get_batch_samples(self._timed(batches), *args, **kwargs)
+        except BaseException as error:
+            self._failed(error)
+            raise
+        self.mark(self.timeline.enter, OTHER)
+        return result
+
+    def _timed(self, batches: Iterator[Any]) -> Iterator[Any]:
+        while True:
+            self.mark(self.timeline.work, DATA)
+            if self._new_epoch:
+                self._new_epoch = False
+                self.timeline.entry.note("epoch_start", True)
+            try:
+                batch = next(batches)
+            except StopIteration:
+                return
+            # Next comes the loss's token count, gathered over the ranks. Waiting for them is no wait for data.
+            self.mark(self.timeline.enter, FORWARD)
+            yield batch
+
+    def _compute(self, training_step: Method, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        self.mark(self._compute_began, inputs)
+        try:
+            loss = training_step(model, inputs, *args, **kwargs)
+        except BaseException as error:
+            self._failed(error)
+            raise
+        self.mark(self._compute_ended)
+        return loss
+
+    def _compute_began(self, inputs: Any) -> None:
+        timeline = self.timeline
+        timeline.work(OTHER)
+        timeline.add_batch(*self.recorder.counter.count(inputs))
+        timeline.enter(FORWARD)
+        self._saw_backward = False
+
+    def _compute_ended(self) -> None:
+        if not self._saw_backward:
+            self.timeline.entry.merged = True  # A subclass called loss.backward() itself.
+        self.timeline.enter(OTHER)
+
+    def _backward(self, backward: Method, *args: Any, **kwargs: Any) -> Any:
+        self._saw_backward = True
+        self.mark(self.timeline.enter, BACKWARD)
+        result = backward(*args, **kwargs)
+        self.mark(self.timeline.enter, FORWARD)  # Some trainers run another forward pass in the same training_step.
+        return result
+
+    def _before(self, mark: Callable[[Any], None], what: Any, method: Method, *args: Any, **kwargs: Any) -> Any:
+        self.mark(mark, what)
+        return method(*args, **kwargs)
+
+    def _epoch_began(self, call_hooks: Method, *args: Any, **kwargs: Any) -> Any:
+        self._new_epoch = True
+        return call_hooks(*args, **kwargs)
+
+    def _update(self, call_hooks: Method, *args: Any, **kwargs: Any) -> Any:
+        self.mark(self.timeline.enter, OTHER)
+        control = call_hooks(*args, **kwargs)
+        self.mark(self.timeline.enter, OPTIMIZER)
+        return control
+
+    def _step_ended(self, call_hooks: Method, *args: Any, **kwargs: Any) -> Any:
+        self.mark(self.timeline.complete_step, self._trainer.state.global_step)
+        return call_hooks(*args, **kwargs)
+
+    def _logged(self, call_hooks: Method, *args: Any, **kwargs: Any) -> Any:
+        self.mark(self._keep_metrics, kwargs.get("logs") or args[-1])
+        return call_hooks(*args, **kwargs)
+
+    def _keep_metrics(self, metrics: Any) -> None:
+        self.recorder.facts["metrics"] = {**self.recorder.facts.get("metrics", {}), **numbers(metrics)}
+
+    def _span(self, name: str, method: Method, *args: Any, **kwargs: Any) -> Any:
+        self.mark(close_abandoned, None)
+        # A dict of evaluation sets calls evaluate() again for each.
+        outermost = self.timeline.phase != name
+        if outermost:
+            self.mark(self.timeline.begin_span, name)
+        result = method(*args, **kwargs)
+        if outermost:
+            self.mark(self.timeline.end_span)
+        return result
+
+    def _end(self, call_hooks: Method, *args: Any, **kwargs: Any) -> Any:
+        """Before the callbacks' hooks, in which the loggers close. The table follows them, below the progress bar."""
+        if self.recorder.job.stage != "fit":
+            self.mark(self._keep_metrics, kwargs.get("metrics") or args[-1])
+        if not self.active:
+            return call_hooks(*args, **kwargs)
+        self.close()
+        control = call_hooks(*args, **kwargs)
+        self.print_table()
+        return control

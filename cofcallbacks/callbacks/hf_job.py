@@ -1,0 +1,115 @@
+"""What the recorder needs to know about a transformers Trainer."""
+
+import copy
+import weakref
+from functools import partial
+from typing import Any
+
+from cofcallbacks.callbacks.driver import plain_values
+from cofcallbacks.devices.cuda import device_for
+from cofcallbacks.recording.job import Job
+from cofcallbacks.recording.scalars import Scalars, Sink
+
+_SETTINGS = (
+    "bf16",
+    "dataloader_num_workers",
+    "dataloader_persistent_workers",
+    "dataloader_pin_memory",
+    "eval_steps",
+    "eval_strategy",
+    "fp16",
+    "gradient_accumulation_steps",
+    "gradient_checkpointing",
+    "activation_checkpointing",
+    "learning_rate",
+    "logging_steps",
+    "max_steps",
+    "num_train_epochs",
+    "optim",
+    "per_device_eval_batch_size",
+    "save_steps",
+    "save_strategy",
+    "torch_compile",
+)
+
+
+def _is_integration(callback: Any) -> bool:
+    """Other callbacks' on_log may count on finding a loss in the logs."""
+    bases = type(callback).__mro__
+    return any(base.__module__.startswith("transformers.integrations") and "on_log" in vars(base) for base in bases)
+
+
+def _to_tensorboard(callback: Any, stage: str, scalars: Scalars, axis: int) -> None:
+    # Its on_log would put `train/` before each tag. It has no writer in predict(), which logs nothing.
+    if writer := callback.tb_writer:
+        for tag, value in scalars.items():
+            writer.add_scalar(tag, value, axis)
+        if stage != "fit":
+            writer.flush()
+
+
+def _to_integration(callback: Any, trainer_ref: Any, scalars: Scalars, axis: int) -> None:
+    # Not through the handler, whose on_log would clear `should_log` and so drop the user's loss.
+    if trainer := trainer_ref():
+        callback.on_log(trainer.args, trainer.state, copy.copy(trainer.control), model=trainer.model, logs=scalars)
+
+
+def _sinks(trainer: Any, stage: str) -> list[Sink]:
+    sinks = []
+    for callback in filter(_is_integration, trainer.callback_handler.callbacks):
+        name = type(callback).__name__
+        if hasattr(callback, "tb_writer"):
+            sinks.append(Sink(name, partial(_to_tensorboard, callback, stage), is_tensorboard=True))
+        else:
+            sinks.append(Sink(name, partial(_to_integration, callback, weakref.ref(trainer))))
+    return sinks
+
+
+def _pad_token_id(trainer: Any) -> int | None:
+    tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
+    pad_id = getattr(tokenizer, "pad_token_id", None)
+    # Where the end-of-text token doubles as padding, it is real in a batch that has no mask.
+    return pad_id if pad_id != getattr(tokenizer, "eos_token_id", None) else None
+
+
+def _model_flops(trainer: Any) -> tuple[str, float] | None:
+    """Six per parameter and token, as the Trainer reckons. That holds only for one stack with every weight trained."""
+    model = trainer.model
+    if getattr(model, "main_input_name", None) != "input_ids" or not hasattr(model, "num_parameters"):
+        return None
+    parameters = model.num_parameters(exclude_embeddings=True)
+    if parameters != model.num_parameters(only_trainable=True, exclude_embeddings=True):
+        return None
+    if getattr(model.config, "is_encoder_decoder", False) or any("expert" in n for n, _ in model.named_parameters()):
+        return None
+    return "padded_tokens", 6.0 * parameters
+
+
+def describe_job(trainer: Any, stage: str) -> Job:
+    args, ref = trainer.args, weakref.ref(trainer)
+    sharing = [getattr(trainer, name, lambda: 1)() for name in ("get_tp_size", "get_cp_size", "get_sp_size")]
+    logs_by_steps = args.logging_strategy == "steps"
+    settings = {name: getattr(value := getattr(args, name, None), "value", value) for name in _SETTINGS}
+    batch_size = trainer.state.train_batch_size or args.train_batch_size  # auto_find_batch_size lowers the first.
+    return Job(
+        framework="transformers",
+        stage=stage,
+        device=device_for(args.device),
+        tensor_kind=args.device.type,
+        default_record=f"{args.output_dir}/cof",
+        rank=args.process_index,
+        ranks=args.world_size,
+        data_ranks=max(1, args.world_size // (sharing[0] * sharing[1] * sharing[2])),
+        logging_steps=int(trainer.state.logging_steps) if logs_by_steps else 0,
+        sinks=_sinks(trainer, stage),
+        pad_token_id=_pad_token_id(trainer),
+        model=lambda: getattr(ref(), "model", None),
+        optimizers=lambda: [getattr(ref(), "optimizer", None)],
+        model_flops=lambda: _model_flops(ref()),
+        axis=lambda: trainer.state.global_step if (trainer := ref()) else 0,
+        settings={
+            "model": type(trainer.model).__name__,
+            "per_device_train_batch_size": batch_size // max(1, args.n_gpu),
+            **plain_values(settings),
+        },
+    )

@@ -1,0 +1,82 @@
+"""What the recorder needs to know about a Lightning trainer."""
+
+from typing import Any
+
+from cofcallbacks.callbacks import lightning_private as private
+from cofcallbacks.callbacks.driver import loader_settings, plain_values
+from cofcallbacks.devices.cuda import device_for
+from cofcallbacks.recording.job import Job
+from cofcallbacks.recording.scalars import Sink
+
+_SETTINGS = (
+    "accumulate_grad_batches",
+    "check_val_every_n_epoch",
+    "limit_val_batches",
+    "log_every_n_steps",
+    "max_epochs",
+    "max_steps",
+    "precision",
+    "val_check_interval",
+)
+
+
+def _is_a(instance: Any, class_name: str) -> bool:
+    """By name, since each Lightning package has its own classes."""
+    return any(base.__name__ == class_name for base in type(instance).__mro__)
+
+
+def _log_dir(trainer: Any) -> str:
+    """`trainer.log_dir`, without its broadcast."""
+    first: Any = trainer.loggers[0] if trainer.loggers else None
+    if _is_a(first, "TensorBoardLogger") or _is_a(first, "CSVLogger"):
+        return str(first.log_dir)
+    # MLflow takes every folder in its store for an experiment, and reports ours as malformed.
+    save_dir = None if _is_a(first, "MLFlowLogger") else getattr(first, "save_dir", None)
+    return str(save_dir or trainer.default_root_dir)
+
+
+def describe_job(trainer: Any, stage: str) -> Job:
+    module, device = trainer.lightning_module, trainer.strategy.root_device
+    sampling = getattr(trainer.strategy, "distributed_sampler_kwargs", None) or {}
+
+    def model_flops() -> tuple[str, float] | None:
+        flops = getattr(module, "flops_per_batch", None)  # The attribute that ThroughputMonitor reads.
+        return ("micro_batches", float(flops)) if flops else None
+
+    def axis() -> int:
+        # Between steps the counter already points at the next one. A validation logs at the counter itself.
+        step = private.logger_step(trainer)
+        return max(0, step - 1) if stage == "fit" and not trainer.validating else step
+
+    return Job(
+        framework="lightning",
+        stage=stage,
+        device=device_for(device),
+        tensor_kind=device.type,
+        default_record=f"{_log_dir(trainer)}/cof" if trainer.is_global_zero else "",
+        rank=trainer.global_rank,
+        ranks=trainer.world_size,
+        data_ranks=sampling.get("num_replicas", trainer.world_size),
+        logging_steps=trainer.log_every_n_steps,
+        sinks=[
+            Sink(type(logger).__name__, logger.log_metrics, _is_a(logger, "TensorBoardLogger"))
+            for logger in trainer.loggers
+        ],
+        model=lambda: module,
+        optimizers=lambda: trainer.optimizers,
+        model_flops=model_flops,
+        axis=axis,
+        settings={"model": type(module).__name__, "strategy": type(trainer.strategy).__name__},
+    )
+
+
+def training_settings(trainer: Any) -> dict[str, Any]:
+    loaders = trainer.train_dataloader
+    if isinstance(loaders, dict):
+        loaders = list(loaders.values())
+    return {
+        **loader_settings(loaders if isinstance(loaders, list | tuple) else [loaders]),
+        **plain_values({name: getattr(trainer, name) for name in _SETTINGS}),
+        "optimizer": ", ".join(type(optimizer).__name__ for optimizer in trainer.optimizers),
+        **{f"hparams.{name}": value for name, value in plain_values(trainer.lightning_module.hparams).items()},
+    }
