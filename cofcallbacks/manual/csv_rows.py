@@ -1,0 +1,85 @@
+"""`cofcsv`: rows gathered by name, and saved as CSV files."""
+
+import csv
+import io
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from cofcallbacks.errors import InputError
+from cofcallbacks.manual.csv_file import read_lines
+from cofcallbacks.manual.names import checked_name
+from cofcallbacks.manual.rank import rank
+from cofcallbacks.store.cells import defuse
+from cofcallbacks.store.paths import write_atomically
+
+
+def _as_text(rows: Iterable[Iterable[Any]]) -> str:
+    text = io.StringIO()
+    csv.writer(text).writerows(rows)
+    return text.getvalue()
+
+
+def _cell(value: Any) -> Any:
+    """A tensor is copied where it lies: reading it now would wait for the device, and it may change later."""
+    return value.detach().clone() if hasattr(value, "detach") else value
+
+
+def _saved_cell(value: Any) -> Any:
+    return defuse(value.tolist() if hasattr(value, "tolist") else value)
+
+
+class CsvRows:
+    def __init__(self, name: str) -> None:
+        self._name = checked_name(name)
+        self._rows: list[dict[str, Any]] = []
+        # The file as we last left it. While it is unchanged and has all the columns, rows are only appended.
+        self._left: tuple[Path, int, list[str]] | None = None
+
+    def write(self, row: Mapping[Any, Any]) -> None:
+        if not self._rows:
+            rank()  # Learnt now, while the process group still exists.
+        self._rows.append({defuse(str(key)): _cell(value) for key, value in row.items()})
+
+    def save(self, root_dir: str | os.PathLike[str] = ".") -> None:
+        if not self._rows:
+            return
+        path = Path(root_dir, f"{self._name}.rank{rank()}.csv" if rank() else f"{self._name}.csv").absolute()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        keys = dict.fromkeys(key for row in self._rows for key in row)
+        left = self._left
+        if left and path.exists() and left[:2] == (path, path.stat().st_size) and set(keys) <= set(left[2]):
+            columns = left[2]
+            with path.open("a", encoding="utf-8", errors="backslashreplace", newline="") as file:
+                file.write(_as_text(self._cells(columns)))
+        else:
+            header, *earlier = [line.cells for line in (read_lines(path) if path.exists() else [])] or [[]]
+            if any(len(cells) > len(header) for cells in earlier):
+                raise InputError(f"{path} has rows wider than its header. Move it away, and save again.")
+            columns = header + [key for key in keys if key not in header]
+            padded = [cells + [""] * (len(columns) - len(cells)) for cells in earlier]
+            write_atomically(path, _as_text([columns, *padded, *self._cells(columns)]))
+        self._left = (path, path.stat().st_size, columns)
+        self._rows.clear()
+
+    def _cells(self, columns: list[str]) -> list[list[Any]]:
+        return [[_saved_cell(row.get(column)) for column in columns] for row in self._rows]
+
+
+class CofCsv:
+    def __init__(self) -> None:
+        self._writers: dict[str, CsvRows] = {}
+
+    def __call__(self, name: str) -> CsvRows:
+        if name not in self._writers:
+            self._writers[name] = CsvRows(name)
+        return self._writers[name]
+
+    def save(self, root_dir: str | os.PathLike[str] = ".") -> None:
+        """Add each writer's rows to `<name>.csv`, and clear them."""
+        for writer in self._writers.values():
+            writer.save(root_dir)
+
+
+cofcsv = CofCsv()

@@ -1,0 +1,95 @@
+"""The environment report, and the hook that adds it to an uncaught error."""
+
+import importlib.metadata
+import os
+import sys
+from datetime import datetime
+from typing import Any, TextIO
+
+from cofcallbacks.devices.environment import PACKAGES, quick_environment
+from cofcallbacks.masking import known_secrets, mask_text
+
+_enabled = True
+_hooked = False
+
+
+def _installed_version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def _node_count() -> int:
+    variables = os.environ
+    ranks, local_ranks = variables.get("WORLD_SIZE", ""), variables.get("LOCAL_WORLD_SIZE", "")
+    if ranks.isdecimal() and local_ranks.isdecimal() and int(local_ranks):
+        return max(1, int(ranks) // int(local_ranks))
+    nodes = variables.get("SLURM_NNODES", "")
+    return int(nodes) if nodes.isdecimal() else 1
+
+
+def full_environment() -> dict[str, Any]:
+    import torch
+    from torch.utils.collect_env import get_pretty_env_info
+
+    gpus, local_ranks = torch.cuda.device_count(), os.environ.get("LOCAL_WORLD_SIZE", "")
+    return {
+        "created": datetime.now().astimezone().isoformat(" ", "seconds"),
+        **quick_environment(),
+        "packages": {package: version for package in PACKAGES if (version := _installed_version(package))},
+        "node_world_size": _node_count(),
+        "accelerator_model_name": torch.cuda.get_device_name() if gpus else None,
+        "accelerators_per_node": int(local_ranks) if gpus and local_ranks.isdecimal() else gpus,
+        "cuda_device_count": gpus,
+        "torch_report": mask_text(get_pretty_env_info(), known_secrets()),
+    }
+
+
+def print_env(file: TextIO | None = None) -> None:
+    """Print torch's own report, then the machine, the packages, the git commit and the variables that bear on speed."""
+    facts = full_environment()
+    lines = [f"Environment report, {facts.pop('created')}", "", facts.pop("torch_report"), ""]
+    for name, value in facts.items():
+        if isinstance(value, dict):
+            lines += [f"{name}:", *(f"  {key}: {item}" for key, item in value.items())]
+        else:
+            lines.append(f"{name}: {' '.join(value) if isinstance(value, list) else value}")
+    print("\n".join(lines), file=file)
+
+
+def enable_env_report() -> None:
+    global _enabled
+    _enabled = True
+
+
+def disable_env_report() -> None:
+    global _enabled
+    _enabled = False
+
+
+def _report_after(error: BaseException | None) -> None:
+    if _enabled and isinstance(error, Exception):  # Not Ctrl-C, and not sys.exit().
+        try:
+            print_env(sys.stderr)
+        except Exception as own_error:  # The user's error must stay the one that is seen.
+            print(f"cofcallbacks: no environment report: {own_error}", file=sys.stderr)
+
+
+def configure_excepthook() -> None:
+    """From now on, an uncaught error is followed by the environment report. The hook before ours still runs."""
+    global _hooked
+    if _hooked:
+        return
+    _hooked = True
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    if shell is not None:  # IPython handles a cell's errors itself, and never calls sys.excepthook.
+        shell.events.register("post_run_cell", lambda result: _report_after(getattr(result, "error_in_exec", None)))
+        return
+    earlier_hook = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
+        earlier_hook(kind, error, traceback)
+        _report_after(error)
+
+    sys.excepthook = hook

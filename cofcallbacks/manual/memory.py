@@ -1,0 +1,75 @@
+"""`cofmem`: the memory figures at a place in the code."""
+
+import functools
+import os
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from cofcallbacks.devices.cuda import CudaMemory
+from cofcallbacks.devices.host_memory import HostMemory
+from cofcallbacks.devices.memory import MemoryReading
+from cofcallbacks.manual.outlets import Outlets
+from cofcallbacks.recording.current import recorders
+from cofcallbacks.recording.memory_probe import MemoryProbe, memory_row
+from cofcallbacks.schema import GIB
+
+_NAMES = ("MA", "MM", "MR")
+
+
+@functools.cache
+def _host_memory(pid: int) -> HostMemory:
+    """By process, since a forked worker must not read its parent's figures."""
+    return HostMemory()
+
+
+def _read() -> tuple[str, MemoryReading]:
+    probe = recorders[-1].probe(MemoryProbe.name) if recorders else None
+    if isinstance(probe, MemoryProbe):
+        return probe.memory.source, probe.memory.read()
+    if not (recorders[-1].job.tensor_kind == "cuda" if recorders else torch.cuda.is_available()):
+        memory = _host_memory(os.getpid())
+        return memory.source, memory.read()
+    if not torch.cuda.is_initialized():
+        return CudaMemory.source, MemoryReading(0, 0, 0, 0)  # True, and it creates no context.
+    return CudaMemory.source, CudaMemory(torch.cuda, torch.cuda.current_device()).read()
+
+
+class CofMemory:
+    def __init__(self) -> None:
+        self._outlets = Outlets("memory")
+        self._highest_bytes: dict[str, int] = {}
+
+    def __call__(self, label: str = "") -> dict[str, float] | None:
+        """MA, MM and MR in GiB. None inside compiled code, and with the writer None."""
+        if is_dynamo_compiling() or not self._outlets.writers:
+            return None
+        source, reading = _read()
+        mm_bytes = max(self._highest_bytes.get(source, 0), reading.ma_bytes, reading.peak_bytes or 0)
+        if recorders:
+            mm_bytes = self._record(str(label), source, reading, mm_bytes)
+        self._highest_bytes[source] = mm_bytes
+        figures = dict(zip(_NAMES, (reading.ma_bytes / GIB, mm_bytes / GIB, reading.mr_bytes / GIB), strict=True))
+        line = f"{label} GPU Memory Report (GB): " + " | ".join(f"{name} = {gib:.2f}" for name, gib in figures.items())
+        self._outlets.send(line, figures, {"label": label, **figures, "source": source})
+        return figures
+
+    def set_writer(self, writer: str | None, name: str | None = None) -> None:
+        """As `coftimer.set_writer`. With None, `cofmem` does nothing."""
+        self._outlets.choose(writer, name)
+
+    def save(self, root_dir: str | os.PathLike[str] = ".") -> None:
+        self._outlets.save(root_dir)
+
+    def _record(self, label: str, source: str, reading: MemoryReading, mm_bytes: int) -> int:
+        recorder = recorders[-1]
+        probe = recorder.probe(MemoryProbe.name)
+        if isinstance(probe, MemoryProbe):
+            mm_bytes = probe.most_bytes(reading, recorder.timeline.phase)
+        row = memory_row(recorder, recorder.timeline.phase, source, reading, mm_bytes)
+        recorder.add_row("memory", row | {"label": label})
+        recorder.window.latest[f"cof_memory/{label}/MA_gib"] = reading.ma_bytes / GIB
+        return mm_bytes
+
+
+cofmem = CofMemory()

@@ -1,0 +1,49 @@
+"""Where `coftimer` and `cofmem` send their figures."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from cofcallbacks.errors import InputError, give_up, suggest
+from cofcallbacks.manual.csv_rows import cofcsv
+from cofcallbacks.manual.logger import coflogger
+from cofcallbacks.manual.names import checked_name
+from cofcallbacks.manual.tensorboard_rows import coftb
+
+_LEVELS = ("debug", "info", "warn", "warning", "error")
+_WRITERS = ("csv", "tb", *_LEVELS)
+
+# Which tool has each file name, so that timer rows and memory rows never share a file.
+_owners: dict[str, str] = {}
+
+
+class Outlets:
+    def __init__(self, tool: str) -> None:
+        self._tool = tool
+        self._name = self._csv_name = tool
+        self.writers = ["info"]
+
+    def choose(self, writer: str | None, name: str | None) -> None:
+        writers = [part.strip().lower() for part in (writer or "").split(",") if part.strip()]
+        for unknown in set(writers).difference(_WRITERS):
+            raise InputError(f"There is no writer {unknown!r}. {suggest(unknown, _WRITERS)}")
+        self._name = self._csv_name = checked_name(self._tool if name is None else name)
+        if "csv" in writers and _owners.setdefault(self._name, self._tool) != self._tool:
+            self._csv_name = f"{self._name}_{self._tool}"
+        self.writers = list(dict.fromkeys(writers))
+
+    def send(self, line: str | None, scalars: Mapping[str, float], row: Mapping[str, Any]) -> None:
+        for writer in self.writers:
+            try:
+                if writer == "csv":
+                    cofcsv(self._csv_name).write(row)
+                elif writer == "tb":
+                    coftb.writer(self._name).write(scalars)
+                elif line is not None:
+                    getattr(coflogger, writer)(line)
+            except OSError as error:
+                self.writers = [other for other in self.writers if other != writer]
+                give_up(f"the {writer} writer for {self._tool}", error)
+
+    def save(self, root_dir: str | os.PathLike[str]) -> None:
+        cofcsv(self._csv_name).save(root_dir)

@@ -1,0 +1,57 @@
+"""`coftb`: scalars for TensorBoard, in which each key counts its own steps."""
+
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from cofcallbacks.manual.names import checked_name
+from cofcallbacks.manual.rank import rank
+from cofcallbacks.store.events import EventFile
+
+
+class TensorBoardRows:
+    def __init__(self, name: str) -> None:
+        self._name = checked_name(name)
+        self._file: EventFile | None = None
+        self._steps: Counter[str] = Counter()
+
+    def write(self, scalars: Mapping[str, Any]) -> None:
+        values = {str(tag): float(value) for tag, value in scalars.items()}
+        if self._file is None:
+            self._file = EventFile(Path("coftb", self._name, f"rank{rank()}" if rank() else ""))
+        self._steps.update(values.keys())
+        for step in {self._steps[tag] for tag in values}:
+            self._file.add_scalars({tag: value for tag, value in values.items() if self._steps[tag] == step}, step)
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()
+            self._file = None
+
+
+class CofTb:
+    def __init__(self) -> None:
+        self._writers: dict[str, TensorBoardRows] = {}
+        self._chosen = "default"
+
+    def __call__(self, name: str) -> TensorBoardRows:
+        """Send what `write` gets from now on to `coftb/<name>/`."""
+        writer = self.writer(name)
+        self._chosen = name
+        return writer
+
+    def writer(self, name: str) -> TensorBoardRows:
+        if name not in self._writers:
+            self._writers[name] = TensorBoardRows(name)
+        return self._writers[name]
+
+    def write(self, scalars: Mapping[str, Any]) -> None:
+        self.writer(self._chosen).write(scalars)
+
+    def close(self) -> None:
+        for writer in self._writers.values():
+            writer.close()
+
+
+coftb = CofTb()

@@ -1,0 +1,180 @@
+"""`coftimer`: named timers around any code."""
+
+import functools
+import math
+import os
+from collections import deque
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from cofcallbacks.errors import InputError
+from cofcallbacks.manual.compiled import note_traced, traced_timers
+from cofcallbacks.manual.logger import coflogger
+from cofcallbacks.manual.outlets import Outlets
+from cofcallbacks.recording.current import recorders
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+
+
+class Timer:
+    """Intervals add up. Where a timer is started again inside itself, the outermost interval counts."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._depth = 0
+        self._started_s = 0.0
+        self._total_s = 0.0
+        self._complained = False
+
+    def start(self) -> "Timer":
+        if is_dynamo_compiling():
+            note_traced(self.name)
+            return self
+        self._depth += 1
+        if self._depth == 1:
+            self._begin()
+        return self
+
+    def stop(self) -> None:
+        if is_dynamo_compiling():
+            note_traced(self.name)
+        elif self._depth:
+            self._depth -= 1
+            if not self._depth:
+                self._end()
+        elif not self._complained and self.name not in traced_timers:
+            self._complained = True
+            coflogger.warning(f"The timer {self.name!r} was stopped, but not started. That interval is left out.")
+
+    def __enter__(self) -> "Timer":
+        return self.start()
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
+
+    def __call__(self, function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+        @functools.wraps(function)
+        def timed(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+            self.start()
+            try:
+                return function(*args, **kwargs)
+            finally:
+                self.stop()
+
+        return timed
+
+    def take_s(self) -> float:
+        """The sum of the finished intervals, which then starts again from zero."""
+        total_s, self._total_s = self._total_s, 0.0
+        return total_s
+
+    def _begin(self) -> None:
+        self._started_s = perf_counter()
+
+    def _end(self) -> None:
+        duration_s = perf_counter() - self._started_s
+        self._total_s += duration_s
+        if recorders:
+            self._record(self._place(duration_s), duration_s)
+
+    def _place(self, host_s: float) -> dict[str, Any] | None:
+        if not recorders:
+            return None
+        recorder = recorders[-1]
+        start_s = round(recorder.epoch_s() - host_s, 6)
+        return {"step": recorder.timeline.step_number, "start_s": start_s, "host_duration_s": round(host_s, 7)}
+
+    def _record(self, place: dict[str, Any] | None, duration_s: float) -> None:
+        if place and recorders:
+            recorders[-1].add_row("spans", {**place, "kind": "timer", "name": self.name, "duration_s": duration_s})
+            if self.name not in traced_timers:
+                recorders[-1].window.sums[f"cof_timer/{self.name}_ms"] += 1000 * duration_s
+
+
+class CudaTimer(Timer):
+    """Two events an interval, read once they are done. Only `take_s` waits for the device."""
+
+    def __init__(self, name: str, api: Any = torch.cuda) -> None:
+        super().__init__(name)
+        self._api = api
+        self._first: Any = None
+        self._unread: deque[tuple[Any, Any, dict[str, Any] | None]] = deque()
+
+    def take_s(self) -> float:
+        if self._unread:
+            self._unread[-1][1].synchronize()
+            self._read()
+        return super().take_s()
+
+    def _mark(self) -> Any:
+        if self._api.is_current_stream_capturing():
+            note_traced(self.name)  # A captured event times nothing, and the replays never come here.
+            return None
+        event = self._api.Event(enable_timing=True)
+        event.record()
+        return event
+
+    def _begin(self) -> None:
+        super()._begin()
+        self._first = self._mark()
+
+    def _end(self) -> None:
+        last = self._mark()
+        if self._first is None or last is None:
+            return
+        self._unread.append((self._first, last, self._place(perf_counter() - self._started_s)))
+        self._read()
+        if recorders:
+            recorders[-1].drains.add(self._read)
+
+    def _read(self) -> None:
+        while self._unread and self._unread[0][1].query() and self._unread[0][0].query():
+            first, last, place = self._unread.popleft()
+            duration_s = first.elapsed_time(last) / 1000
+            self._total_s += duration_s
+            self._record(place, duration_s)
+
+
+class CofTimers:
+    def __init__(self) -> None:
+        self._timers: dict[str, Timer] = {}
+        self._outlets = Outlets("time")
+
+    def __call__(self, name: str, cuda_timer: bool = False) -> Timer:
+        """The one timer of that name. The call that first names it chooses its clock."""
+        if is_dynamo_compiling():
+            note_traced(name)
+            return Timer(name)
+        timer = self._timers.get(name)
+        if timer is None:
+            if not isinstance(name, str):
+                raise InputError(f'The name must be text, not {name!r}. To decorate, write @coftimer("name").')
+            timer = self._timers[name] = CudaTimer(name) if cuda_timer and torch.cuda.is_available() else Timer(name)
+        return timer
+
+    def set_writer(self, writer: str | None, name: str | None = None) -> None:
+        """`writer` is a comma list of csv, tb, debug, info, warn and error. `name` names the files."""
+        self._outlets.choose(writer, name)
+
+    def log(self, normalizer: float = 1.0, timedict: bool = False) -> dict[str, float] | None:
+        """Write each timer's sum in ms over `normalizer`, and reset it. With `timedict`, return it and print no line."""
+        if not 0 < normalizer < math.inf:
+            raise InputError(f"normalizer must be a positive number, not {normalizer!r}.")
+        if is_dynamo_compiling():
+            return {} if timedict else None
+        times_ms = {name: 1000 * timer.take_s() / normalizer for name, timer in self._timers.items()}
+        times_ms = {name: time_ms for name, time_ms in times_ms.items() if name not in traced_timers}
+        line = " | ".join(["time (ms)", *(f"{name}: {time_ms:.2f}" for name, time_ms in times_ms.items())])
+        self._outlets.send(None if timedict else line, times_ms, times_ms)
+        return times_ms if timedict else None
+
+    def save(self, root_dir: str | os.PathLike[str] = ".") -> None:
+        self._outlets.save(root_dir)
+
+
+coftimer = CofTimers()
