@@ -1,0 +1,1 @@
+"""Recording a command that was not edited."""

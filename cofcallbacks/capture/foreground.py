@@ -1,0 +1,47 @@
+"""`cof run`: the command keeps the terminal, gets the signals, and its exit status becomes ours."""
+
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from cofcallbacks.capture.processes import signals_while_running
+from cofcallbacks.capture.providers import check_can_run
+from cofcallbacks.capture.session import Session
+from cofcallbacks.errors import InputError, give_up
+
+_PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
+_FROM_THE_KERNEL = 0x80
+
+
+def run_in_foreground(command: Sequence[str], providers: Sequence[str], record: Path) -> int:
+    if not shutil.which(command[0]):
+        hint = f" For a script, write: cof run -- python {command[0]}" if command[0].endswith(".py") else ""
+        raise InputError(f"{command[0]} is not a program that can be run here.{hint}")
+    check_can_run(providers, command)
+    try:
+        session = Session(command, os.environ, providers, record)
+    except OSError as error:
+        raise InputError(f"{record} cannot hold a record ({error.strerror}). Choose another folder with -o.") from None
+    try:
+        process = subprocess.Popen(session.command, env=session.env, close_fds=False)
+    except OSError as error:
+        session.discard()
+        raise InputError(f"{command[0]} could not be started ({error.strerror}).") from None
+    for received in signals_while_running(process, _PASSED_ON):
+        # The terminal sends its Ctrl-C to the command as well. A second one would cut short its clean-up.
+        if received and received.si_code != _FROM_THE_KERNEL:
+            process.send_signal(received.si_signo)
+        session.tick()
+    try:
+        outcome = session.finish(process.returncode)
+    except Exception as error:
+        give_up("the launcher's part of the record", error)
+    else:
+        segment = f" --segment {outcome['segment']}" if outcome["segment"] > 1 else ""
+        print(f"cof: recorded. Open it with: cof read {shlex.quote(str(record))}{segment}", file=sys.stderr)
+    return process.returncode if process.returncode >= 0 else 128 - process.returncode

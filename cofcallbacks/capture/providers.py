@@ -1,0 +1,76 @@
+"""The providers: what each gives, what it needs, and which cannot share a run."""
+
+import shutil
+import subprocess
+from collections.abc import Iterable, Sequence
+
+from cofcallbacks.errors import InputError, Unavailable, suggest
+from cofcallbacks.masking import mask_command
+
+DEFAULT = ("time", "mem", "energy")
+VALGRIND = ("massif", "callgrind", "callgrind-steps", "cachegrind", "memcheck")
+GIVES = {
+    "time": "phases, samples and tokens",
+    "mem": "MA, MM, MR and their split",
+    "energy": "joules, from NVML and RAPL",
+    "profile": "operators, kernels and a Chrome trace",
+    "comm": "every collective",
+    "links": "bytes on network, InfiniBand and NVLink ports",
+    "nsys": "an Nsight Systems report, with phases as NVTX ranges",
+    "massif": "the heap over time",
+    "callgrind": "instructions and calls by function",
+    "callgrind-steps": "the same, from a trainer's first step to its end",
+    "cachegrind": "cache misses by function",
+    "memcheck": "invalid accesses and leaks",
+}
+
+
+def _nsys_problem() -> str | None:
+    if not shutil.which("nsys"):
+        return "nsys is not on PATH. Install NVIDIA Nsight Systems."
+    usage = subprocess.run(["nsys", "profile", "--help"], capture_output=True, check=False).stdout
+    if b"--trace" in usage and b"--discard-environment" not in usage:
+        return "this nsys stores all environment variables, secrets too, in its report. Upgrade Nsight Systems."
+    return None
+
+
+def missing_tool(name: str) -> str | None:
+    if name == "nsys":
+        return _nsys_problem()
+    tools = ["valgrind", *(["callgrind_control"] if name == "callgrind-steps" else [])] if name in VALGRIND else []
+    absent = [tool for tool in tools if not shutil.which(tool)]
+    return f"{absent[0]} is not on PATH. Install it, for example with: apt-get install valgrind" if absent else None
+
+
+def missing_sensor() -> str | None:
+    from cofcallbacks.devices import nvml, rapl
+
+    zones, cpu_problem = rapl.open_zones()
+    try:
+        nvml.gpu_at(0).open_energy()
+    except Unavailable as gpu_problem:
+        return None if zones else f"{gpu_problem}, and {cpu_problem}."
+    return None
+
+
+def parse(names: Iterable[str]) -> list[str]:
+    chosen = list(dict.fromkeys(name.strip().lower() for name in names if name.strip()))
+    if not chosen:
+        raise InputError("No provider is named. `cof list` shows them.")
+    for name in chosen:
+        if name not in GIVES:
+            raise InputError(f"There is no provider {name!r}. {suggest(name, GIVES)}")
+    wrappers = [name for name in chosen if name in (*VALGRIND, "nsys")]
+    if len(wrappers) > 1:
+        raise InputError(f"{wrappers[0]} and {wrappers[1]} each run the command themselves. Run it once for each.")
+    if {"nsys", "profile"} <= set(chosen):
+        raise InputError("nsys and profile both need the GPU's one tracing interface. Run the command once for each.")
+    return chosen
+
+
+def check_can_run(names: Sequence[str], command: Sequence[str]) -> None:
+    for name in names:
+        if problem := missing_tool(name):
+            raise InputError(f"The provider {name} cannot run: {problem}")
+    if "nsys" in names and mask_command(command) != list(command):
+        raise InputError("nsys stores the command line, and this one holds a credential. Pass it in the environment.")

@@ -1,0 +1,141 @@
+"""One command under its providers: its environment before, and the launcher's part of the record after."""
+
+import itertools
+import os
+import shutil
+import signal
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from cofcallbacks.capture import valgrind
+from cofcallbacks.capture.providers import VALGRIND
+from cofcallbacks.capture.raw_files import keep_raw_files
+from cofcallbacks.devices.environment import quick_environment
+from cofcallbacks.errors import give_up, means_oom
+from cofcallbacks.masking import known_secrets, mask_command
+from cofcallbacks.schema import FORMAT
+from cofcallbacks.store import paths
+from cofcallbacks.store.reader import Segment, main_segment
+from cofcallbacks.store.writer import append_rows
+
+_STARTUP = Path(__file__).parent / "startup"
+_NSYS = ["nsys", "profile", "--trace=cuda,nvtx", "--discard-environment=true"]
+_INTERRUPTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+def _kernel_oom_kills() -> int:
+    counters = Path("/proc/vmstat")
+    lines = counters.read_text().splitlines() if counters.exists() else []
+    return next((int(line.split()[1]) for line in lines if line.startswith("oom_kill ")), 0)
+
+
+class Session:
+    def __init__(self, command: Sequence[str], env: Mapping[str, str], providers: Sequence[str], record: Path):
+        self._record = record.absolute()
+        self._record.mkdir(parents=True, exist_ok=True)
+        self._providers = providers
+        self._secrets = known_secrets(command, env)
+        self._shown_command = mask_command(command, self._secrets)
+        self._earlier_segment = max(paths.segment_numbers(self._record), default=0)
+        self._oom_kills = _kernel_oom_kills()
+        # Private, and outside the record: raw files hold the command line until they are masked.
+        self._staging = Path(tempfile.mkdtemp(prefix="cof-"))
+        self._valgrind = next((name for name in providers if name in VALGRIND), None)
+        self._links = None
+        if "links" in providers and env.get("SLURM_LOCALID", "0") == "0":
+            from cofcallbacks.capture.link_log import LinkLog
+
+            self._links = LinkLog(self._staging)
+
+        wrapper = valgrind.wrap(self._valgrind, self._staging) if self._valgrind else []
+        if "nsys" in providers:
+            wrapper = [*_NSYS, f"--output={self._staging / 'report'}"]
+        self.command = [*wrapper, *command]
+        self.env = {
+            **env,
+            "COF_RUN_DIR": str(self._record),
+            "COF_PROVIDERS": ",".join(providers),
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(_STARTUP), env.get("PYTHONPATH")])),
+        }
+        self._start_epoch_s, self._start_s = time.time(), time.monotonic()
+        self._duration_s: float | None = None
+
+    def stop_clock(self) -> None:
+        if self._duration_s is None:
+            self._duration_s = time.monotonic() - self._start_s
+
+    def tick(self, final: bool = False) -> None:
+        try:
+            if self._links:
+                self._links.poll(final)
+        except Exception as error:
+            self._links = None
+            give_up("the links provider", error)
+
+    def discard(self) -> None:
+        shutil.rmtree(self._staging, ignore_errors=True)
+
+    def finish(self, returncode: int, stopped: tuple[str, str] | None = None, log_tail: str = "") -> dict[str, Any]:
+        """Write the launcher's part. `stopped`: the status and the reason, where we ended the command ourselves."""
+        self.stop_clock()
+        outcome: dict[str, Any] = {"exit_code": returncode, "duration_s": self._duration_s}
+        self.tick(final=True)
+        try:
+            segment = main_segment(self._record, after=self._earlier_segment)
+            status, error = stopped or self._judge(returncode, segment, log_tail)
+            number = segment.number if segment else self._new_segment()
+            outcome |= {"status": status, "error": error, "command": self._shown_command, "providers": self._providers}
+            part = self._claim_part(number)
+            outcome |= self._parse(part)
+            keep_raw_files(self._staging, part, self._secrets)
+            paths.write_json(part / paths.STATUS, outcome)
+        finally:
+            self.discard()
+        return {**outcome, "segment": number}
+
+    def _judge(self, returncode: int, segment: Segment | None, log_tail: str) -> tuple[str, str | None]:
+        if returncode == 0:
+            return "completed", None
+        if returncode > 0:
+            error = f"the command exited with status {returncode}"
+        else:
+            error = f"the command was ended by signal {-returncode} ({signal.strsignal(-returncode)})"
+        said = {status["status"] for status in segment.statuses.values()} if segment else set()
+        if returncode in (-signal.SIGKILL, 128 + signal.SIGKILL) and _kernel_oom_kills() > self._oom_kills:
+            return "oom", f"{error}, from the kernel's out-of-memory killer"
+        if "oom" in said or ("failed" not in said and means_oom(log_tail)):
+            return "oom", error
+        interrupted = -returncode in _INTERRUPTS or ("interrupted" in said and "failed" not in said)
+        return "interrupted" if interrupted else "failed", error
+
+    def _new_segment(self) -> int:
+        number = paths.claim_segment(self._record)
+        environment = {**quick_environment(), "command": self._shown_command}
+        manifest = {"format": FORMAT, "start_s": self._start_epoch_s, "stage": "command", "environment": environment}
+        paths.write_json(paths.segment_dir(self._record, number) / paths.MANIFEST, manifest)
+        return number
+
+    def _claim_part(self, number: int) -> Path:
+        suffixes = itertools.chain([""], (f"-{count}" for count in itertools.count(2)))
+        while True:
+            part = paths.segment_dir(self._record, number) / f"{paths.LAUNCHER}{next(suffixes)}"
+            try:
+                part.mkdir()
+            except FileExistsError:
+                continue
+            return part
+
+    def _parse(self, part: Path) -> dict[str, Any]:
+        if "nsys" in self._providers and not any(self._staging.glob("report*")):
+            return {"unmeasured": {"nsys": "nsys wrote no report"}}
+        if not self._valgrind:
+            return {}
+        tool = valgrind.tool_of(self._valgrind)
+        rows = valgrind.parse(tool, self._staging)
+        if rows is None:
+            return {"unmeasured": {tool: "Valgrind wrote no result; its log is in the record"}}
+        append_rows(part, tool, rows)
+        return {"parsed": [tool]}

@@ -1,0 +1,65 @@
+"""The two commands, and the one place where an expected error becomes a message and an exit status."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from cofcallbacks.cli import compare, env, export, providers, read, report, run, sql, sweep, ui
+from cofcallbacks.errors import CofError
+from cofcallbacks.schema import VERSION
+
+
+def _app() -> typer.Typer:
+    # rich's help pages take longer to import than all the rest, and its tracebacks would show local secrets.
+    return typer.Typer(
+        add_completion=False,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        no_args_is_help=True,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"cofcallbacks {VERSION}")
+        raise typer.Exit
+
+
+app = _app()
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """See where a PyTorch run's time, memory and energy go."""
+
+
+app.command("run", context_settings={"allow_interspersed_args": False})(run.run)
+app.command("list")(providers.providers)
+for _command in (sweep.sweep, read.read, compare.compare, report.report, ui.ui, sql.sql, export.export, env.env):
+    app.command()(_command)
+
+sweep_app = _app()
+sweep_app.command()(sweep.sweep)
+
+
+def _main(command: typer.Typer, name: str) -> None:
+    try:
+        command(prog_name=name)
+    except CofError as error:
+        print(f"{name}: {error}", file=sys.stderr)
+        sys.exit(error.exit_status)
+    except OSError as error:
+        print(f"{name}: {error}", file=sys.stderr)
+        sys.exit(1)
+
+
+def cof() -> None:
+    _main(app, "cof")
+
+
+def cof_sweep() -> None:
+    _main(sweep_app, "cof-sweep")

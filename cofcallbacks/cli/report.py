@@ -1,0 +1,22 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from cofcallbacks.cli.options import RunOrSweepPath, SegmentName, segment_choice
+
+
+def report(
+    path: RunOrSweepPath,
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE")] = Path("report.html"),
+    segment: SegmentName = None,
+) -> None:
+    """Write the panels as one HTML file that works offline."""
+    from cofcallbacks.report.page import render
+    from cofcallbacks.store.paths import write_atomically
+    from cofcallbacks.sweep.pages import page_of
+
+    html = render(page_of(path, segment_choice(segment)))
+    output.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(output, html)
+    print(output)

@@ -1,0 +1,25 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def run(
+    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="The command, as you would type it.")],
+    providers: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--providers", "-p", metavar="NAMES", help="A comma list; see `cof list`. Default: time,mem,energy."
+        ),
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="DIR", help="The record. Default: cof_runs/<time>.")
+    ] = None,
+) -> None:
+    """Record a command, with no edit to its script."""
+    from cofcallbacks.capture.foreground import run_in_foreground
+    from cofcallbacks.capture.providers import DEFAULT, parse
+    from cofcallbacks.store.paths import timed_record
+
+    chosen = parse(",".join(providers or DEFAULT).split(","))
+    raise typer.Exit(run_in_foreground(command, chosen, output or timed_record()))

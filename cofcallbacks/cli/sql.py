@@ -1,0 +1,46 @@
+import decimal
+import math
+from typing import Annotated, Any
+
+import typer
+
+from cofcallbacks.cli.options import AsJson, RunOrSweepPath, SegmentName, print_json, segment_choice
+
+_ROWS_PRINTED = 1000
+
+
+def sql(
+    path: RunOrSweepPath,
+    query: Annotated[str, typer.Argument(metavar="QUERY", help="In DuckDB's SQL.")],
+    as_json: AsJson = False,
+    segment: SegmentName = None,
+) -> None:
+    """Query the tables."""
+    from cofcallbacks.report.content import Listing
+    from cofcallbacks.report.terminal import console, print_listing
+    from cofcallbacks.sweep.tables import open_tables
+
+    columns, rows = open_tables(path, segment_choice(segment)).query(query)
+    if as_json:
+        # A join gives some names twice, and an object can hold each only once.
+        keys = [name if columns.index(name) == place else f"{name}_{place}" for place, name in enumerate(columns)]
+        print_json([dict(zip(keys, map(_for_json, row), strict=True)) for row in rows])
+        return
+    out = console()
+    print_listing(
+        out, Listing("", columns, [list(map(_for_people, row)) for row in rows[:_ROWS_PRINTED]]), titled=False
+    )
+    if len(rows) > _ROWS_PRINTED:
+        out.print(f"... and {len(rows) - _ROWS_PRINTED:,} more rows. --json prints them all.")
+
+
+def _for_json(value: Any) -> Any:
+    if isinstance(value, float | decimal.Decimal):
+        return float(value) if math.isfinite(value) else None
+    return value
+
+
+def _for_people(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.6g}" if abs(value) < 1e6 else f"{value:.3f}"
+    return "-" if value is None else str(value)

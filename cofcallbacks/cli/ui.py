@@ -1,0 +1,23 @@
+import sys
+from typing import Annotated
+
+import typer
+
+from cofcallbacks.cli.options import RunOrSweepPath, SegmentName, segment_choice
+
+
+def ui(
+    path: RunOrSweepPath,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8777,
+    segment: SegmentName = None,
+) -> None:
+    """Serve the panels on 127.0.0.1, following a live run."""
+    from cofcallbacks.report.server import PanelServer
+    from cofcallbacks.sweep.pages import page_of
+
+    choice = segment_choice(segment)
+    page_of(path, choice)  # A bad path is an error now, not in the browser.
+    with PanelServer(port, lambda: page_of(path, choice)) as server:
+        print(f"http://127.0.0.1:{server.server_port}/", flush=True)
+        print("Ctrl-C stops it.", file=sys.stderr)
+        server.serve_forever()

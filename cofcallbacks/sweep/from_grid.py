@@ -1,0 +1,88 @@
+"""Checks a grid file, and plans its runs."""
+
+import difflib
+import os
+import shutil
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from cofcallbacks.capture import providers
+from cofcallbacks.errors import InputError
+from cofcallbacks.sweep import axes, command
+from cofcallbacks.sweep.grid import Grid, validate
+from cofcallbacks.sweep.plan import Plan, RunSpec, configuration_id, digest_of_files
+from cofcallbacks.sweep.source import Problems, read_source
+
+
+def _program_files(grid: Grid, template: Sequence[str], folder: Path, problems: Problems) -> list[str]:
+    """The files whose change makes old results stale: the program, or else the scripts that the command names."""
+    if grid.program is None:
+        return [str(folder / item) for item in template if item.endswith((".py", ".sh")) and (folder / item).is_file()]
+    program = folder / grid.program
+    if "-m" in template and not program.is_file():  # W&B's way to name a module.
+        module = folder.joinpath(*grid.program.split("."))
+        return [str(file) for file in (module.with_suffix(".py"), module / "__main__.py") if file.is_file()]
+    if not program.is_file():
+        near = difflib.get_close_matches(program.name, [path.name for path in program.parent.glob("*")], n=1)
+        hint = f"Did you mean {near[0]!r}?" if near else "The path is relative to the grid file."
+        problems.add("program", f"{program} does not exist. {hint}")
+    return [str(program)]
+
+
+def _check_executable(first: str, grid: Grid, folder: Path, problems: Problems) -> None:
+    search_path = str(grid.env.get("PATH", os.environ.get("PATH", "")))
+    # `setup` may put it on the PATH of a Slurm job.
+    if "${" in first or grid.slurm.setup or shutil.which(folder / first if "/" in first else first, path=search_path):
+        return
+    problems.add("command[0]", f"{first!r} is not a program that can be run here.")
+
+
+def _providers(grid: Grid, extra: Sequence[str], problems: Problems) -> list[str]:
+    named = grid.providers.split(",") if isinstance(grid.providers, str) else grid.providers
+    try:
+        return providers.parse([*(providers.DEFAULT if named is None else named), *extra])
+    except InputError as error:
+        problems.add("providers", str(error))
+        return []
+
+
+def plan_grid(path: Path, extra_providers: Sequence[str] = ()) -> Plan:
+    problems, folder = Problems(path), path.absolute().parent
+    document = read_source(path, problems)
+    if not isinstance(document, dict):
+        hint = " A list is a cofrun config, which needs its template: -T SCRIPT." if isinstance(document, list) else ""
+        raise InputError(f"{path}: a grid is an object with `program` and `parameters`.{hint}")
+    grid = validate(document, problems)
+    if grid.method != "grid":
+        problems.add("method", f"{grid.method!r} is not supported. cof-sweep runs every combination: use `grid`.")
+    if document.get("program") is None and not document.get("command"):
+        problems.add("program", "this key, or `command`, is needed.")
+    for name in (name for name in grid.env if not name or "=" in name):
+        problems.add(f"env.{name}", "this is no name for a variable.")
+
+    all_axes = axes.read_axes(grid.parameters, problems)
+    axes.check_entries(all_axes, grid.exclude, grid.include, problems)
+    template = [str(item) for item in grid.command] if grid.command else command.DEFAULT_COMMAND
+    if grid.command:
+        command.check(template, all_axes, "program" in document, problems)
+        _check_executable(template[0], grid, folder, problems)
+    files = _program_files(grid, template, folder, problems)
+    chosen = _providers(grid, extra_providers, problems)
+    problems.raise_any()
+    axes.refuse_if_too_many((axes.size(all_axes) + len(grid.include)) * grid.repeats)
+
+    env, digest = {name: str(value) for name, value in grid.env.items()}, digest_of_files(files)
+    # Providers such as Valgrind change the numbers, so their runs are other runs.
+    shared = [template, env, digest, *([] if set(chosen) == set(providers.DEFAULT) else [sorted(chosen)])]
+    firsts: dict[str, RunSpec] = {}
+    for parameters in axes.expand(all_axes, grid.exclude, grid.include)[: grid.run_cap]:
+        name, line = configuration_id(parameters, *shared), command.build(template, grid.program, parameters)
+        firsts[name] = RunSpec(name, 1, parameters, line, str(folder), chosen, files, digest, env, grid.timeout_s)
+    if not firsts:
+        raise InputError(f"{path}: `exclude` drops every configuration.")
+    return Plan(
+        [replace(first, repeat=repeat) for repeat in range(1, grid.repeats + 1) for first in firsts.values()],
+        grid.metric.model_dump(include={"name", "goal"}),
+        grid.slurm.model_dump(exclude_none=True),
+    )

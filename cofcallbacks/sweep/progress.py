@@ -1,0 +1,51 @@
+"""What a sweep says while it runs, on stderr: a bar on a terminal, and plain lines anywhere."""
+
+import time
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from cofcallbacks.analysis.wording import duration, number
+from cofcallbacks.masking import known_secrets, mask, mask_text
+from cofcallbacks.report.sweep_table import label
+from cofcallbacks.report.terminal import console, plain
+from cofcallbacks.sweep import folder
+from cofcallbacks.sweep.plan import RunSpec
+
+_TAIL_LINES = 12
+
+
+class SweepProgress(Progress):
+    def __init__(self, runs: int, shown_parameters: list[str]) -> None:
+        out = console(stderr=True)
+        columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}"))
+        # Seldom redrawn, since the launcher shares the CPUs with the run that it measures.
+        super().__init__(*columns, console=out, transient=True, refresh_per_second=1, disable=not out.is_terminal)
+        self._bar = self.add_task("", total=runs)
+        self._runs, self._done = runs, 0
+        self._shown_parameters = shown_parameters
+        self._started_s = time.monotonic()
+
+    def ended(self, spec: RunSpec, run: Path, result: dict[str, Any]) -> None:
+        self._done += 1
+        left_s = (time.monotonic() - self._started_s) / self._done * (self._runs - self._done)
+        left = f"about {timedelta(seconds=round(left_s))} left" if self._done < self._runs else ""
+        self.update(self._bar, completed=self._done, description=left)
+        speed = result.get("figures", {}).get("samples_per_s")
+        parts = [
+            result["status"] + (f" after {duration(result['duration_s'])}" if "duration_s" in result else ""),
+            speed and f"{number(speed)} samples/s",
+            result.get("error"),
+            left if self.disable else None,
+        ]
+        name = label(mask(spec.parameters), self._shown_parameters) + (f" (repeat {spec.repeat})" * (spec.repeat > 1))
+        failed = result["status"] in folder.FAILURES
+        line = f"[{self._done}/{self._runs}] {name}: {', '.join(filter(None, parts))}"
+        self.console.print(plain(line), style="red" if failed else None, soft_wrap=True)
+        if failed and (log := run / result.get("log", "log.txt")).exists():
+            tail = folder.log_tail(log, _TAIL_LINES, result.get("log_from_byte", 0))
+            secrets = known_secrets() | known_secrets(spec.command, spec.parameters | spec.env)
+            for text in [*mask_text(tail, secrets).splitlines(), f"(the whole log is {log})"]:
+                self.console.print(plain(f"    {text}"), style="dim", soft_wrap=True)
