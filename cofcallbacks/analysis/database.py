@@ -101,6 +101,8 @@ def ordered(table: str, query: str, with_run: bool = False) -> str:
     order = {
         "steps": "rank, step",
         "ops": "rank, self_device_s DESC, self_cpu_s DESC, name",
+        "memory": "rank, start_s, step, mm_bytes",
+        "spans": "rank, start_s, step",
         "massif": "pid, time",
         "callgrind": "self_instructions DESC, function",
         "cachegrind": "d1_misses DESC, instructions DESC, function",

@@ -39,7 +39,8 @@ class CofCallback(AnyTrainerCallback):
         raise NotImplementedError
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_lightning"}
+        # Lightning gives each callback its module's `log` and `log_dict`, which would drag the model along.
+        return {name: value for name, value in vars(self).items() if name not in ("_lightning", "log", "log_dict")}
 
     def setup(self, trainer: Any, pl_module: Any, stage: Any) -> None:
         if _ours(trainer.callbacks)[0] is self and self._lightning is None:

@@ -235,8 +235,10 @@ class LightningDriver(Driver):
 
     def _run(self, run_stage: Callable[[], Any]) -> Any:
         try:
-            return run_stage()
+            results = run_stage()
         except BaseException as error:
             if not private.is_tuner_exit(error):
                 self.end(error)
             raise
+        self.mark(self.recorder.loops_ended)
+        return results

@@ -153,7 +153,7 @@ class CofTimers:
         timer = self._timers.get(name)
         if timer is None:
             if not isinstance(name, str):
-                raise InputError(f'The name must be text, not {name!r}. To decorate, write @coftimer("name").')
+                raise InputError(f'The name must be text, not {name!r}. Decorate with @coftimer("name").')
             timer = self._timers[name] = CudaTimer(name) if cuda_timer and torch.cuda.is_available() else Timer(name)
         return timer
 

@@ -2,6 +2,7 @@
 
 import bisect
 import math
+import os
 import time
 from typing import Any
 
@@ -12,8 +13,9 @@ from cofcallbacks.recording import torch_private
 from cofcallbacks.recording.probe import Probe
 from cofcallbacks.store.collectives import bus_share, op_name, payload
 
-# The ring holds 2,000 by default, and a dump costs 30 ms however little is new.
-_COLLECTIVES_PER_DUMP = 700
+# A dump costs 30 ms however little is new, so the ring may fill to a third before the next.
+_RING_SHARE_PER_DUMP = 1 / 3
+_DEFAULT_RING_SIZE = 2000
 _STEPS_PER_DUMP_MOST = 500
 
 
@@ -43,7 +45,8 @@ class CommProbe(Probe):
     def wake(self, step: int) -> None:
         new = self._drain(final=False)
         if self._dumped_step is not None:
-            fitting_steps = _COLLECTIVES_PER_DUMP * (step - self._dumped_step) // max(1, new)
+            room = _RING_SHARE_PER_DUMP * int(os.environ.get("TORCH_FR_BUFFER_SIZE") or _DEFAULT_RING_SIZE)
+            fitting_steps = int(room * (step - self._dumped_step) / max(1, new))
             # Growing by steps, since the first steps need not be like the rest.
             self._interval_steps = max(1, min(fitting_steps, 8 * self._interval_steps, _STEPS_PER_DUMP_MOST))
         self._dumped_step, self.wake_step = step, step + self._interval_steps

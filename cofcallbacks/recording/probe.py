@@ -36,6 +36,9 @@ class Probe:
     def scalars(self, window: Window) -> Scalars:
         return {}
 
+    def loops_ended(self) -> None:
+        """No step follows, though the trainer has still to tidy up."""
+
     def finish(self, status: str) -> None:
         """After the time line has ended."""
 

@@ -76,6 +76,9 @@ class ProfileProbe(Probe):
         else:
             self._marks.append((time.time(), timeline.step_entered(entering), entering))
 
+    def loops_ended(self) -> None:
+        self._end()
+
     def finish(self, status: str) -> None:
         if status == "completed":
             self._end()
@@ -115,6 +118,9 @@ class ProfileProbe(Probe):
         with tempfile.TemporaryDirectory() as folder:
             exported = Path(folder) / "trace.json"
             profiler.export_chrome_trace(str(exported))
+            # Its events refer weakly to the parameters, which makes Module.to() fail on FSDP's. It is in a cycle.
+            del profiler
+            gc.collect()
             try:
                 trace = read_trace(exported)
             except InputError as error:

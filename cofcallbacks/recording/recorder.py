@@ -93,6 +93,9 @@ class Recorder:
             if self.job.rank == 0:
                 log.warning("cofcallbacks: no %s: %s", probe.name, error)
 
+    def loops_ended(self) -> None:
+        self._each(lambda probe: probe.loops_ended())
+
     def finish(
         self,
         error: BaseException | None = None,
