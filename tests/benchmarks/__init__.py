@@ -1,0 +1,1 @@
+"""Benchmarks and long trials. From the tests folder: python -m benchmarks.NAME. docs/cost.md has the results."""

@@ -1,0 +1,84 @@
+import os
+import subprocess
+import threading
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+os.environ.update(
+    COF_STRICT="1",
+    OMP_NUM_THREADS="1",
+    MLFLOW_DISABLE_TELEMETRY="true",
+    MLFLOW_ALLOW_FILE_STORE="true",
+    WANDB_MODE="offline",
+    WANDB_ERROR_REPORTING="false",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    GLOO_SOCKET_IFNAME="lo",
+    MASTER_ADDR="127.0.0.1",
+)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    import torch
+
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch, request):
+    """Each test runs in its own folder, sees no real CPU sensor, and must leave nothing of ours running."""
+    from cofcallbacks.recording import current
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COF_SYSFS", str(tmp_path / "sys"))
+    yield
+    left, current.recorders[:] = list(current.recorders), []
+    for recorder in left:
+        recorder.finish()
+    assert not left
+    assert not [thread for thread in threading.enumerate() if thread.name == "cof-writer"]
+
+
+@pytest.fixture
+def lenient(monkeypatch):
+    """As users run it: a fault of ours warns, and does not raise."""
+    monkeypatch.delenv("COF_STRICT")
+
+
+@pytest.fixture(params=["lightning", "transformers"])
+def framework(request):
+    return request.param
+
+
+@pytest.fixture
+def shared_data():
+    if not os.environ.get("COF_TEST_DATA"):
+        pytest.skip("COF_TEST_DATA does not name the folder of real traces and energy logs; see docs/development.md")
+    return Path(os.environ["COF_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def nvml_library(tmp_path_factory):
+    library = tmp_path_factory.mktemp("nvml") / "libnvidia-ml.so.1"
+    source = Path(__file__).parent / "support/nvml_stand_in.c"
+    subprocess.run(["cc", "-shared", "-fPIC", "-Wl,-soname,libnvidia-ml.so.1", "-o", library, source], check=True)
+    return library
+
+
+@pytest.fixture
+def nvml(nvml_library):
+    import torch
+    from support.sensors import NvmlStandIn
+
+    if torch.cuda.is_available():
+        pytest.skip("the real driver would answer in place of the stand-in")
+    stand_in = NvmlStandIn(nvml_library)
+    yield stand_in
+    stand_in.set(gpus=0)

@@ -1,0 +1,48 @@
+"""Stand-ins for NVML and for RAPL's files."""
+
+import ctypes
+import os
+from pathlib import Path
+
+DEFAULTS = {
+    "gpus": 2,
+    "counter_error": 0,
+    "power_error": 0,
+    "temperature_error": 0,
+    "delay_ms": 0,
+    "counter_percent": 100,
+    "throttle": 0,
+    "clock_mhz": 1980,
+    "calls_on_main_thread": 0,
+    "nvlink_kib": 0,
+}
+
+
+class NvmlStandIn:
+    """Once loaded under its soname, the stand-in is what the real binding finds."""
+
+    def __init__(self, library):
+        self.folder = library.parent
+        self._library = ctypes.CDLL(str(library))
+        self.set(**DEFAULTS)
+
+    def set(self, **values):
+        for name, value in values.items():
+            ctypes.c_int.in_dll(self._library, name).value = value
+
+    def get(self, name):
+        return ctypes.c_int.in_dll(self._library, name).value
+
+
+class Zone:
+    def __init__(self, key, name, energy_uj=0, range_uj=262_143_328_850):
+        self.path = Path(os.environ["COF_SYSFS"], "class/powercap", key)
+        self.path.mkdir(parents=True)
+        (self.path / "name").write_text(f"{name}\n")
+        if range_uj:
+            (self.path / "max_energy_range_uj").write_text(f"{range_uj}\n")
+        self.set(energy_uj)
+
+    def set(self, energy_uj):
+        (self.path / "next").write_text(f"{energy_uj}\n")
+        (self.path / "next").replace(self.path / "energy_uj")
