@@ -56,7 +56,9 @@ class Gpu:
                 raise Unavailable(f"its sensor gave no answer for {now_s - self._answered_s:.0f} s")
             return None
         self._answered_s = now_s
-        return EnergyReading(now_s, energy_j, self._integral_j if has_power else None)
+        if has_power and self._power:
+            return EnergyReading(now_s, energy_j, self._integral_j, self._power[0])
+        return EnergyReading(now_s, energy_j)
 
     def conditions(self) -> dict[str, Any]:
         utilization = self._ask("nvmlDeviceGetUtilizationRates")

@@ -16,6 +16,7 @@ class EnergyReading(NamedTuple):
     energy_j: float
     # Integrated power, as a check on a counter; None where power cannot be read.
     power_integral_j: float | None = None
+    power_time_s: float = 0.0
 
 
 class Sensor(Protocol):

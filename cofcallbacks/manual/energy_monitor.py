@@ -111,7 +111,7 @@ class EnergyMonitor:
                 if first.power_integral_j is None or last.power_integral_j is None:
                     return None
                 measurement.estimated = True
-                mean_w = (last.power_integral_j - first.power_integral_j) / (last.time_s - first.time_s)
+                mean_w = (last.power_integral_j - first.power_integral_j) / (last.power_time_s - first.power_time_s)
                 return mean_w * measurement.time
             return last.energy_j - first.energy_j
 

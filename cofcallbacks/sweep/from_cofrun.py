@@ -4,7 +4,6 @@ import os
 import re
 import shlex
 import shutil
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -91,16 +90,17 @@ def _script(lines: list[str], configuration: axes.Configuration, node: int, env:
     return "\n".join(map(fill, lines))
 
 
-def _launch(folder: Path, hosts: list[str], env: dict[str, str], scripts: dict[str, str]) -> list[str]:
+def _launch(folder: Path, hosts: list[str], env: dict[str, str]) -> list[str]:
     if len(hosts) <= 1:
         return ["bash", str(folder / "node-0.sh")]
-    scripts["hostfile"] = "".join(f"{host} slots={count}\n" for host, count in Counter(hosts).items())
-    command = ["mpirun", "--hostfile", str(folder / "hostfile"), "--bind-to", "none", "--map-by", "slot"]
+    # Each script names its host. A host file would refuse two names for one machine, and leave the order to mpirun.
+    command = ["mpirun", "--oversubscribe", "--bind-to", "none"]
     command += ["--allow-run-as-root"] if os.geteuid() == 0 else []
     names = [*(name for name in _EXPORTED if name != "LD_LIBRARY_PATH" or name in os.environ), *env]
     exports = [word for name in names for word in ("-x", name)]
-    for node in range(len(hosts)):
-        command += [*([":"] if node else []), "-np", "1", *exports, "bash", str(folder / f"node-{node}.sh")]
+    for node, host in enumerate(hosts):
+        script = str(folder / f"node-{node}.sh")
+        command += [*([":"] if node else []), "-np", "1", "--host", host, *exports, "bash", script]
     return command
 
 
@@ -122,7 +122,7 @@ def plan_cofrun(configs: Sequence[Path], template: Path, output: Path, extra_pro
             env: dict[str, str] = {}
             scripts = {f"node-{node}.sh": _script(lines, parameters, node, env) for node in range(nodes)}
             hosts = str(parameters.get("CLUSTER_IPS", "")).split()[:nodes]
-            command = _launch(run_dir(output.absolute(), run_id(name, 1)), hosts, env, scripts)
+            command = _launch(run_dir(output.absolute(), run_id(name, 1)), hosts, env)
             runs[name] = RunSpec(name, 1, parameters, command, str(Path.cwd()), providers, files, digest, env)
             runs[name].scripts = scripts
             names.append(name)
