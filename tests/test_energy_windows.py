@@ -56,7 +56,8 @@ def test_windows_overlap_and_their_log_replays(nvml):
 
 
 def test_zeus_replays_our_log(nvml):
-    zeus = pytest.importorskip("zeus.utils.testing", reason="Zeus is not installed; .ci/run installs it")
+    from zeus.utils import testing as zeus
+
     monitor = EnergyMonitor([1], log_file="log.csv")
     ours = window(monitor, "step", 0.01)
     monitor.close()

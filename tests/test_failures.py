@@ -13,9 +13,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from pytest import approx
-from support.commands import ROOT, SCRIPT, cof, files_holding, python, run, wait_until
 from benchmarks.endurance import kill_trial
+from pytest import approx
+from support.commands import ROOT, SCRIPT, cof, files_holding, run, wait_until
 from support.planted import Plant, train
 from support.records import Loop
 from support.simulated import Gpu

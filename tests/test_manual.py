@@ -98,8 +98,10 @@ def test_inside_compiled_code_there_is_no_number_and_no_error(fullgraph):
         return x * 2
 
     def model(x):
-        with coftimer("inside"), made_before:
+        made_before.start()
+        with coftimer("inside"):
             cofmem("inside")
+            made_before.stop()
             if not fullgraph:
                 torch._dynamo.graph_break()
             return double(x) + 1

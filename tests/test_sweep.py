@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import urllib.parse
 import urllib.request
 from pathlib import Path
 
@@ -85,7 +86,8 @@ def test_tensorboards_hparams_tab_shows_each_configuration():
 
             def groups():
                 opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-                with opener.open(f"{url}data/plugin/hparams/session_groups", json.dumps(query).encode()) as answer:
+                asked = urllib.parse.urlencode({"request": json.dumps(query)})
+                with opener.open(f"{url}data/plugin/hparams/session_groups?{asked}") as answer:
                     found = json.load(answer).get("sessionGroups", [])
                 return [len(group["sessions"]) for group in found] == [2, 2] and found
 
@@ -223,7 +225,7 @@ def test_cofrun_on_two_nodes_through_mpirun():
     loopback = {"OMPI_MCA_oob_tcp_if_include": "lo", "OMPI_MCA_btl_tcp_if_include": "lo"}
     run(COF_SWEEP, "-f", write_json("c.json", config), "-T", "t.sh", env=loopback)
     assert [Path(f"node{node}").read_text() for node in (0, 1)] == ["a b; $(touch x) hf_sesame time,mem,energy\n"] * 2
-    assert "mpirun --hostfile" in Path("cof_sweeps/c/history.cof").read_text()
+    assert "--host localhost" in Path("cof_sweeps/c/history.cof").read_text()
     assert (files_holding("cof_sweeps", "sesame"), Path("x").exists()) == ([], False)
 
 

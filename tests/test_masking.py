@@ -1,0 +1,43 @@
+import pytest
+from support.commands import python, run
+
+from cofcallbacks.masking import is_credential, mask, mask_command, mask_text
+
+CREDENTIALS = "hub_token HF_TOKEN api_key apiKey --password db.passwd AWS_SECRET_ACCESS_KEY AWS_ACCESS_KEY_ID token"
+PLAIN = "max_tokens tokenizer tokens_per_s eos_token pad_token_id label_key max_new_tokens keyword author passes"
+
+
+def test_names():
+    assert [name for name in f"{CREDENTIALS} {PLAIN}".split() if is_credential(name)] == CREDENTIALS.split()
+
+
+@pytest.mark.parametrize(
+    ("text", "masked"),
+    [
+        ("https://me:pw@host/repo.git", "https://***@host/repo.git"),
+        ("https://host/file?token=abc&page=2", "https://host/file?token=***&page=2"),
+        ("{'api_key': 'a b', 'lr': 1}", "{'api_key': ***, 'lr': 1}"),
+        ("Authorization: Bearer abc", "Authorization: ***"),
+        ("train --hub_token abc --lr 1", "train --hub_token *** --lr 1"),
+        ("KeyError: 'loss'", "KeyError: 'loss'"),
+        ("hub_token=None", "hub_token=None"),
+    ],
+)
+def test_text(text, masked):
+    assert mask_text(text) == masked
+
+
+def test_commands_and_nested_values():
+    command = ["x", "--api_key", "a b", "--password=a,b", "db.password=c", "--use_token", "--max_tokens", "9", "sesame"]
+    assert " ".join(mask_command(command, ["sesame"])) == (
+        "x --api_key *** --password=*** db.password=*** --use_token --max_tokens 9 ***"
+    )
+    assert mask({"hub": [{"token": 123, "name": "n"}]}) == {"hub": [{"token": "***", "name": "n"}]}
+
+
+def test_the_git_url_loses_its_login():
+    run("git", "init", "-q")
+    run("git", "-c", "user.name=test", "-c", "user.email=test@example.com", "commit", "--allow-empty", "-m", "first")
+    run("git", "remote", "add", "origin", "https://me:sesame@example.com/repo.git")
+    code = "from cofcallbacks.devices.environment import quick_environment as facts\nprint(facts()['git_url'])"
+    assert python(code).stdout == "https://***@example.com/repo.git\n"
