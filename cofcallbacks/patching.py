@@ -19,8 +19,8 @@ class Patches:
     def __init__(self) -> None:
         self._undo: list[tuple[Any, str, Any, _StandIn]] = []
 
-    def replace(self, owner: Any, name: str, function: Callable[..., Any]) -> None:
-        stand_in = _StandIn(function)
+    def replace(self, owner: Any, name: str, function: Callable[..., Any], *first_args: Any) -> None:
+        stand_in = _StandIn(function, *first_args)
         stand_in.__wrapped__ = getattr(owner, name)
         self._undo.append((owner, name, vars(owner).get(name, _ABSENT), stand_in))
         setattr(owner, name, stand_in)

@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import threading
 from pathlib import Path
@@ -66,6 +67,8 @@ def shared_data():
 
 @pytest.fixture(scope="session")
 def nvml_library(tmp_path_factory):
+    if not shutil.which("cc"):
+        pytest.skip("needs a C compiler")
     library = tmp_path_factory.mktemp("nvml") / "libnvidia-ml.so.1"
     source = Path(__file__).parent / "support/nvml_stand_in.c"
     subprocess.run(["cc", "-shared", "-fPIC", "-Wl,-soname,libnvidia-ml.so.1", "-o", library, source], check=True)

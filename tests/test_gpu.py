@@ -1,4 +1,4 @@
-"""What only a real CUDA device can show. `python -m benchmarks.hardware` runs these and gives a verdict."""
+"""What only a real CUDA device can show. `tests/benchmarks/run hardware` runs these and gives a verdict."""
 
 import itertools
 import json

@@ -124,7 +124,8 @@ def test_macros_are_replaced_once():
 
 def test_every_problem_is_reported_at_once():
     Path("grid.json").write_text("""{"program": "trian.py", "repeat": 2, "timeout_s": -1, "method": "bayes",
-        "parameters": {"lr": [], "lr": [], "n": {"valeus": [1]}, "d": {"min": 0.1, "max": 1.0}, "b": [1, 1], "k": [1, 2]},
+        "parameters": {"lr": [], "lr": [], "n": {"valeus": [1]}, "d": {"min": 0.1, "max": 1.0}, "b": [1, 1],
+                       "k": [1, 2]},
         "exclude": [{"kk": 1}], "include": [{"b": 3}], "metric": {"name": "x", "goal": "max"},
         "slurm": {"partiton": "a"}, "providers": ["tiem"], "command": ["${interpreter}", "${progam}", "${args}"]}""")
     message = refused(COF_SWEEP, "grid.json")

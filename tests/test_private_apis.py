@@ -12,6 +12,7 @@ from support.planted import Plant, train
 
 from cofcallbacks import CofTimer
 from cofcallbacks.callbacks import hf_private, lightning_private
+from cofcallbacks.callbacks.lightning_actions import Actions
 from cofcallbacks.recording import rendezvous, time_probe, torch_private
 
 pytestmark = pytest.mark.trainer
@@ -38,6 +39,8 @@ def test_lightnings_class_names(package):
     assert lightning_private.is_tuner_exit(
         importlib.import_module(f"{package}.utilities.exceptions")._TunerExitException()
     )
+    logger = importlib.import_module(f"{package}.loggers").TensorBoardLogger(".", prefix="mine")
+    assert lightning_private.tag_prefix(logger) == "mine"
     assert importlib.import_module(f"{package}.core.optimizer")._MockOptimizer
     connector = importlib.import_module(f"{package}.trainer.connectors.callback_connector")._CallbackConnector
     assert list(inspect.signature(connector._attach_model_callbacks).parameters) == ["self"]
@@ -45,13 +48,16 @@ def test_lightnings_class_names(package):
 
 
 def test_lightning_names_every_action_that_we_wait_for(package, monkeypatch):
-    from cofcallbacks.callbacks.lightning import _Actions
+    waited_for, listeners, use = set(), [], Actions.use
 
-    waited_for, named = set(), set()
-    use, missing = _Actions.use, _Actions.__missing__
-    monkeypatch.setattr(_Actions, "use", lambda self, handlers: (waited_for.update(handlers), use(self, handlers)))
-    monkeypatch.setattr(_Actions, "__missing__", lambda self, name: (named.add(name), missing(self, name))[1])
+    def use_and_note(actions, starts, stops):
+        waited_for.update(starts, stops)
+        listeners.append(actions)
+        use(actions, starts, stops)
+
+    monkeypatch.setattr(Actions, "use", use_and_note)
     train(package, [CofTimer()], steps=2, validate_every=1)
+    named = listeners[0].keys()
     heard = {key for name in named for key in (re.sub(r"^\[(\w+)\].*\.", r"\1.", name), name.rpartition(".")[2])}
     assert len(waited_for) > 10
     assert waited_for - heard == set()

@@ -6,6 +6,7 @@ methods are wrapped, on the instance. The model is never touched, so it compiles
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import repeat
 from typing import Any
 
 from cofcallbacks.callbacks import hf_private as private
@@ -35,21 +36,28 @@ class HfDriver(Driver):
         self._wrap(trainer, "get_batch_samples", self._fetch)
         self._wrap(trainer, "training_step", self._compute)
         self._wrap(trainer.accelerator, "backward", self._backward)
-        self._wrap(trainer.accelerator, "clip_grad_norm_", partial(self._before, self.timeline.enter, OPTIMIZER))
+        self._wrap(trainer.accelerator, "clip_grad_norm_", self._clip)
         self._wrap(trainer, "evaluate", partial(self._span, VALIDATION))
         self._wrap(trainer, "predict", partial(self._span, PREDICT))
         self._wrap(trainer, private.SAVE_CHECKPOINT, partial(self._span, CHECKPOINT))
         # On the handler, not in our own hooks, so that the other callbacks' time is `other` in any order.
         self._wrap(handler, "on_epoch_begin", self._epoch_began)
         self._wrap(handler, "on_pre_optimizer_step", self._update)
-        self._wrap(handler, "on_optimizer_step", partial(self._before, self.timeline.enter, OTHER))
+        self._wrap(handler, "on_optimizer_step", self._updated)
         self._wrap(handler, "on_step_end", self._step_ended)
-        self._wrap(handler, "on_epoch_end", partial(self._before, lambda _: self.timeline.idle(), None))
+        self._wrap(handler, "on_epoch_end", self._epoch_ended)
         self._wrap(handler, "on_log", self._logged)
         self._wrap(handler, "on_train_end", self._end)
 
     def _wrap(self, owner: Any, name: str, wrapper: Method) -> None:
-        self.patches.replace(owner, name, partial(wrapper, getattr(owner, name)))
+        self.patches.replace(owner, name, wrapper, getattr(owner, name))
+
+    def _enter(self, phase: str) -> None:
+        """`mark`, for the call that every step makes nine times."""
+        try:
+            self.timeline.enter(phase)
+        except Exception as error:
+            self.switch_off(error)
 
     def _failed(self, error: BaseException) -> None:
         if self.active:
@@ -57,69 +65,71 @@ class HfDriver(Driver):
 
     def _fetch(self, get_batch_samples: Method, batches: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
         try:
-            result = get_batch_samples(self._timed(batches), *args, **kwargs)
+            # Not a generator: closing one that is unfinished raises inside it, which costs more than all our marks.
+            result = get_batch_samples(map(self._next_batch, repeat(batches)), *args, **kwargs)
         except BaseException as error:
             self._failed(error)
             raise
-        self.mark(self.timeline.enter, OTHER)
+        self._enter(OTHER)
         return result
 
-    def _timed(self, batches: Iterator[Any]) -> Iterator[Any]:
-        while True:
-            self.mark(self.timeline.work, DATA)
-            if self._new_epoch:
-                self._new_epoch = False
-                self.timeline.entry.note("epoch_start", True)
-            try:
-                batch = next(batches)
-            except StopIteration:
-                return
-            # Next comes the loss's token count, gathered over the ranks. Waiting for them is no wait for data.
-            self.mark(self.timeline.enter, FORWARD)
-            yield batch
+    def _next_batch(self, batches: Iterator[Any]) -> Any:
+        self.mark(self.timeline.work, DATA)
+        if self._new_epoch:
+            self._new_epoch = False
+            self.timeline.entry.note("epoch_start", True)
+        batch = next(batches)
+        # Next comes the loss's token count, gathered over the ranks. Waiting for them is no wait for data.
+        self._enter(FORWARD)
+        return batch
 
     def _compute(self, training_step: Method, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        self.mark(self._compute_began, inputs)
+        timeline = self.timeline
+        try:
+            timeline.work(OTHER)
+            timeline.add_batch(*self.recorder.counter.count(inputs))
+            timeline.enter(FORWARD)
+        except Exception as own_error:
+            self.switch_off(own_error)
+        self._saw_backward = False
         try:
             loss = training_step(model, inputs, *args, **kwargs)
         except BaseException as error:
             self._failed(error)
             raise
-        self.mark(self._compute_ended)
-        return loss
-
-    def _compute_began(self, inputs: Any) -> None:
-        timeline = self.timeline
-        timeline.work(OTHER)
-        timeline.add_batch(*self.recorder.counter.count(inputs))
-        timeline.enter(FORWARD)
-        self._saw_backward = False
-
-    def _compute_ended(self) -> None:
         if not self._saw_backward:
-            self.timeline.entry.merged = True  # A subclass called loss.backward() itself.
-        self.timeline.enter(OTHER)
+            timeline.entry.merged = True  # A subclass called loss.backward() itself.
+        self._enter(OTHER)
+        return loss
 
     def _backward(self, backward: Method, *args: Any, **kwargs: Any) -> Any:
         self._saw_backward = True
-        self.mark(self.timeline.enter, BACKWARD)
+        self._enter(BACKWARD)
         result = backward(*args, **kwargs)
-        self.mark(self.timeline.enter, FORWARD)  # Some trainers run another forward pass in the same training_step.
+        self._enter(FORWARD)  # Some trainers run another forward pass in the same training_step.
         return result
 
-    def _before(self, mark: Callable[[Any], None], what: Any, method: Method, *args: Any, **kwargs: Any) -> Any:
-        self.mark(mark, what)
-        return method(*args, **kwargs)
+    def _clip(self, clip: Method, *args: Any, **kwargs: Any) -> Any:
+        self._enter(OPTIMIZER)
+        return clip(*args, **kwargs)
 
     def _epoch_began(self, call_hooks: Method, *args: Any, **kwargs: Any) -> Any:
         self._new_epoch = True
         return call_hooks(*args, **kwargs)
 
+    def _epoch_ended(self, call_hooks: Method, *args: Any, **kwargs: Any) -> Any:
+        self.mark(self.timeline.idle)
+        return call_hooks(*args, **kwargs)
+
     def _update(self, call_hooks: Method, *args: Any, **kwargs: Any) -> Any:
-        self.mark(self.timeline.enter, OTHER)
+        self._enter(OTHER)
         control = call_hooks(*args, **kwargs)
-        self.mark(self.timeline.enter, OPTIMIZER)
+        self._enter(OPTIMIZER)
         return control
+
+    def _updated(self, call_hooks: Method, *args: Any, **kwargs: Any) -> Any:
+        self._enter(OTHER)
+        return call_hooks(*args, **kwargs)
 
     def _step_ended(self, call_hooks: Method, *args: Any, **kwargs: Any) -> Any:
         self.mark(self.timeline.complete_step, self._trainer.state.global_step)

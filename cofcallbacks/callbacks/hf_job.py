@@ -8,7 +8,7 @@ from typing import Any
 from cofcallbacks.callbacks.driver import plain_values
 from cofcallbacks.devices.cuda import device_for
 from cofcallbacks.recording.job import Job
-from cofcallbacks.recording.scalars import Scalars, Sink
+from cofcallbacks.recording.scalars import Scalars, Sink, to_summary_writer
 
 _SETTINGS = (
     "bf16",
@@ -42,8 +42,7 @@ def _is_integration(callback: Any) -> bool:
 def _to_tensorboard(callback: Any, stage: str, scalars: Scalars, axis: int) -> None:
     # Its on_log would put `train/` before each tag. It has no writer in predict(), which logs nothing.
     if writer := callback.tb_writer:
-        for tag, value in scalars.items():
-            writer.add_scalar(tag, value, axis)
+        to_summary_writer(writer, scalars, axis)
         if stage != "fit":
             writer.flush()
 

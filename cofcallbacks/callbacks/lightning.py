@@ -13,35 +13,18 @@ import torch
 
 from cofcallbacks.callbacks import lightning_private as private
 from cofcallbacks.callbacks.driver import Driver, numbers
+from cofcallbacks.callbacks.lightning_actions import Actions
 from cofcallbacks.callbacks.lightning_job import training_settings
 from cofcallbacks.recording.entry import Counts
 from cofcallbacks.recording.recorder import Recorder
 from cofcallbacks.schema import BACKWARD, CHECKPOINT, DATA, FORWARD, H2D, OPTIMIZER, OTHER, PREDICT, TEST, VALIDATION
-
-Handler = Callable[[], None]
-
-
-class _Actions(dict[str, Handler | None]):
-    """Handlers by an action's full name, such as `[Strategy]DDPStrategy.training_step`, found once for each."""
-
-    def __init__(self) -> None:
-        self.handlers: dict[str, Handler] = {}
-
-    def use(self, handlers: dict[str, Handler]) -> None:
-        self.handlers = handlers
-        self.clear()
-
-    def __missing__(self, action: str) -> Handler | None:
-        owner, hook = action.partition("]")[0].lstrip("["), action.rpartition(".")[2]
-        handler = self[action] = self.handlers.get(f"{owner}.{hook}") or self.handlers.get(hook)
-        return handler
 
 
 class LightningDriver(Driver):
     def __init__(self, recorder: Recorder, trainer: Any) -> None:
         super().__init__(recorder)
         self._trainer = trainer
-        self._starts, self._stops = _Actions(), _Actions()
+        self._actions = Actions(self._remember_place, self.switch_off)
         self._hooks: list[Any] = []
         self._batch: tuple[Counts, bool] | None = None
         self._computing = self._updated = self._saw_backward = self._fetches_itself = False
@@ -53,11 +36,13 @@ class LightningDriver(Driver):
         self._patch()
         stage = self.recorder.job.stage
         if stage == "fit":
-            self._stops.use({"LightningModule.on_train_start": self._train_started})
+            self._actions.use(starts={}, stops={"LightningModule.on_train_start": self._train_started})
         else:
             name = {"validate": VALIDATION, "test": TEST, "predict": PREDICT}[stage]
-            self._starts.use({f"on_{name}_start": partial(self._span_began, name)})
-            self._stops.use({f"Strategy.on_{name}_end": self.timeline.idle})
+            self._actions.use(
+                starts={f"on_{name}_start": partial(self._span_began, name)},
+                stops={f"Strategy.on_{name}_end": self.timeline.idle},
+            )
 
     def batch_started(self, batch: Any) -> None:
         try:
@@ -80,48 +65,21 @@ class LightningDriver(Driver):
             self.print_table()
 
     def close(self, error: BaseException | None = None, **how: Any) -> None:
-        self._starts.use({})
-        self._stops.use({})
+        self._actions.use(starts={}, stops={})
         while self._hooks:
             self._hooks.pop().remove()
         super().close(error, **how)
 
-    def _patch(self, shield: Callable[[Any], Any] = lambda function: function) -> None:
-        profiler, starts, stops = self._trainer.profiler, self._starts, self._stops
-        idle_profiler = type(profiler).__name__ == "PassThroughProfiler"
-        own_start, own_stop = (None, None) if idle_profiler else (profiler.start, profiler.stop)
-
-        def start(action_name: str) -> None:
-            if handler := starts[action_name]:
-                try:
-                    handler()
-                except Exception as error:
-                    self.switch_off(error)
-            if own_start:
-                own_start(action_name)
-
-        def stop(action_name: str) -> None:
-            if own_stop:
-                own_stop(action_name)
-            if handler := stops[action_name]:
-                try:
-                    if sys.exc_info()[1] is not None:
-                        self._remember_place()
-                    handler()
-                except Exception as error:
-                    self.switch_off(error)
-
-        self.patches.replace(profiler, "start", shield(start))
-        self.patches.replace(profiler, "stop", shield(stop))
-        self.patches.replace(self._trainer, "save_checkpoint", partial(self._save, self._trainer.save_checkpoint))
+    def _patch(self, in_training_step: bool = False) -> None:
+        self._actions.listen_to(self._trainer.profiler, self.patches, in_training_step)
+        self.patches.replace(self._trainer, "save_checkpoint", self._save, self._trainer.save_checkpoint)
         run_stage = getattr(self._trainer, private.RUN_STAGE)
-        self.patches.replace(self._trainer, private.RUN_STAGE, partial(self._run, run_stage))
+        self.patches.replace(self._trainer, private.RUN_STAGE, self._run, run_stage)
 
-    def _remember_place(self) -> None:
+    def _remember_place(self, error: BaseException) -> None:
         """Lightning stops its actions while an error unwinds, which moves the time line on before `on_exception`."""
-        error_id = id(sys.exc_info()[1])
-        if error_id != self._error_id:
-            self._error_id, self._error_place = error_id, (self.timeline.step_number, self.timeline.phase)
+        if id(error) != self._error_id:
+            self._error_id, self._error_place = id(error), (self.timeline.step_number, self.timeline.phase)
 
     def _train_started(self) -> None:
         trainer, timeline = self._trainer, self.timeline
@@ -135,8 +93,8 @@ class LightningDriver(Driver):
         timeline.idle()
         if not automatic:
             self._watch_manual_optimization()
-        self._starts.use(
-            {
+        self._actions.use(
+            starts={
                 "run_training_epoch": self._epoch_began,
                 "train_dataloader_next": partial(timeline.work, DATA),
                 "Strategy.batch_to_device": partial(timeline.enter, H2D),
@@ -145,10 +103,8 @@ class LightningDriver(Driver):
                 "on_train_batch_end": self._batch_ended,
                 "on_validation_model_zero_grad": partial(self._span_began, VALIDATION),
                 "on_validation_start": partial(self._span_began, VALIDATION),
-            }
-        )
-        self._stops.use(
-            {
+            },
+            stops={
                 "run_training_epoch": timeline.idle,
                 "train_dataloader_next": self._fetch_ended,
                 "Strategy.batch_to_device": self._resume,
@@ -157,14 +113,13 @@ class LightningDriver(Driver):
                 "LightningModule.on_before_optimizer_step": self._update_began,
                 "optimizer_step": self._resume,
                 "Strategy.on_validation_end": self._validation_ended,
-            }
+            },
         )
 
     def _watch_manual_optimization(self) -> None:
-        # Here Lightning's hooks run inside training_step, where torch.compile would trace ours.
-        shield: Any = torch.compiler.disable
+        shield: Any = torch.compiler.disable  # The optimizer's hooks run inside training_step too.
         self.patches.undo()
-        self._patch(shield)
+        self._patch(in_training_step=True)
 
         def before(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             # Only a bare optimizer: Lightning's passes a closure, which may hold forward, and has a hook of its own.

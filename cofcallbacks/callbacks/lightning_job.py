@@ -6,7 +6,7 @@ from cofcallbacks.callbacks import lightning_private as private
 from cofcallbacks.callbacks.driver import loader_settings, plain_values
 from cofcallbacks.devices.cuda import device_for
 from cofcallbacks.recording.job import Job
-from cofcallbacks.recording.scalars import Sink
+from cofcallbacks.recording.scalars import Sink, to_summary_writer
 
 _SETTINGS = (
     "accumulate_grad_batches",
@@ -35,6 +35,13 @@ def _log_dir(trainer: Any) -> str:
     return str(save_dir or trainer.default_root_dir)
 
 
+def _sink(logger: Any) -> Sink:
+    name = type(logger).__name__
+    if name == "TensorBoardLogger" and not private.tag_prefix(logger):
+        return Sink(name, lambda scalars, axis: to_summary_writer(logger.experiment, scalars, axis), True)
+    return Sink(name, logger.log_metrics, _is_a(logger, "TensorBoardLogger"))
+
+
 def describe_job(trainer: Any, stage: str) -> Job:
     module, device = trainer.lightning_module, trainer.strategy.root_device
     sampling = getattr(trainer.strategy, "distributed_sampler_kwargs", None) or {}
@@ -58,10 +65,7 @@ def describe_job(trainer: Any, stage: str) -> Job:
         ranks=trainer.world_size,
         data_ranks=sampling.get("num_replicas", trainer.world_size),
         logging_steps=trainer.log_every_n_steps,
-        sinks=[
-            Sink(type(logger).__name__, logger.log_metrics, _is_a(logger, "TensorBoardLogger"))
-            for logger in trainer.loggers
-        ],
+        sinks=[_sink(logger) for logger in trainer.loggers],
         model=lambda: module,
         optimizers=lambda: trainer.optimizers,
         model_flops=model_flops,

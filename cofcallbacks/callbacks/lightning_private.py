@@ -24,5 +24,9 @@ def last_metrics(trainer: Any) -> Any:
     return trainer._logger_connector._callback_metrics
 
 
+def tag_prefix(logger: Any) -> str:
+    return str(logger._prefix)
+
+
 def has_real_optimizer(trainer: Any) -> bool:
     return any(type(optimizer).__name__ != "_MockOptimizer" for optimizer in trainer.optimizers)

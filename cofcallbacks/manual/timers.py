@@ -162,7 +162,7 @@ class CofTimers:
         self._outlets.choose(writer, name)
 
     def log(self, normalizer: float = 1.0, timedict: bool = False) -> dict[str, float] | None:
-        """Write each timer's sum in ms over `normalizer`, and reset it. With `timedict`, return it and print no line."""
+        """Write each timer's sum in ms over `normalizer`, and reset it. `timedict` returns it in place of the line."""
         if not 0 < normalizer < math.inf:
             raise InputError(f"normalizer must be a positive number, not {normalizer!r}.")
         if is_dynamo_compiling():

@@ -12,18 +12,19 @@ CountFunction = Callable[[Any], Any]
 
 _NO_COUNTS: Counts = (None, None, None)
 _DEPTH_MOST = 3
+# Asking an abstract class is slow, and most mappings are dicts.
+_MAPPINGS = (dict, Mapping)
 
 
 def _leading_sizes(batch: Any, sizes: set[int], depth: int = 0) -> None:
     if isinstance(batch, Tensor):
-        if batch.dim():
-            sizes.add(batch.size(0))
+        sizes.update(batch.shape[:1])
     elif depth == _DEPTH_MOST:
         return
     elif isinstance(batch, (list, tuple)):
         for item in batch:
             _leading_sizes(item, sizes, depth + 1)
-    elif isinstance(batch, Mapping):
+    elif isinstance(batch, _MAPPINGS):
         for item in batch.values():
             _leading_sizes(item, sizes, depth + 1)
 
@@ -76,8 +77,8 @@ class BatchCounter:
 
     def _count(self, batch: Any) -> tuple[Counts, bool]:
         text = batch[0] if isinstance(batch, (list, tuple)) and batch else batch
-        is_mapping = not isinstance(text, Tensor) and isinstance(text, Mapping)
-        counts = _text_counts(text, self._pad_token_id) if is_mapping else None
+        is_text = type(text) is not Tensor and isinstance(text, _MAPPINGS) and "input_ids" in text
+        counts = _text_counts(text, self._pad_token_id) if is_text else None
         if counts is None:
             counts = (_samples(batch), None, None)
             if not self.count_samples and not self.count_tokens:

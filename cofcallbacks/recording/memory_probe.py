@@ -18,6 +18,9 @@ FIRST_STEPS = 3
 FULL_INTERVAL_STEPS = 100
 # Between them, one sample at the start of a step shows the trend.
 RESTING_INTERVAL_STEPS = 10
+# A sample costs some hundred µs. After the first full interval, steps this fast get samples five times further apart.
+_FAST_STEP_S = 0.01
+_FAST_SPACING = 5
 
 
 def memory_row(recorder: Recorder, phase: str, source: str, reading: MemoryReading, mm_bytes: int) -> dict[str, Any]:
@@ -45,6 +48,7 @@ class MemoryProbe(Probe):
         self._snapshots = snapshot_on_oom
         self._history: CudaMemory | None = None
         self._first_step: int | None = None
+        self._woken_step, self._woken_s = 0, 0.0
         self._facts: dict[str, Any] = {}
         self._highest_ma_bytes = 0
         self._peak_bytes: int | None = None
@@ -74,15 +78,19 @@ class MemoryProbe(Probe):
         self.sample(self.recorder.timeline.phase)
 
     def wake(self, step: int) -> None:
+        now_s = self.recorder.timeline.last_s
         if self._first_step is None:
             self._first_step = step
-        early = step < self._first_step + FIRST_STEPS
+        steps = step - self._first_step
+        is_fast = steps >= FULL_INTERVAL_STEPS and now_s - self._woken_s < _FAST_STEP_S * (step - self._woken_step)
+        self._woken_step, self._woken_s = step, now_s
+        spacing = _FAST_SPACING if is_fast else 1
         if self.watching and self.memory.source != "cuda":
             self._follow_counter(self.memory.peak_bytes())  # So that a killed run has a peak too.
         self.sample(OTHER, resting=True, follows_a_sample=self.watching)
-        self.watching = self._resets or early or step % FULL_INTERVAL_STEPS == 0
-        next_resting_step = step - step % RESTING_INTERVAL_STEPS + RESTING_INTERVAL_STEPS
-        self.wake_step = step + 1 if self.watching else next_resting_step
+        self.watching = self._resets or steps < FIRST_STEPS or step % (spacing * FULL_INTERVAL_STEPS) == 0
+        resting_steps = spacing * RESTING_INTERVAL_STEPS
+        self.wake_step = step + 1 if self.watching else step - step % resting_steps + resting_steps
 
     def boundary(self, ended: str, entering: str) -> None:
         in_span = self.recorder.timeline.entry.span not in (None, OTHER)

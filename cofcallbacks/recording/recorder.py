@@ -5,6 +5,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -187,7 +188,8 @@ class Recorder:
             self.window.add_span(entry)
             return
         if self._writer:
-            self._writer.add("steps", entry.step_line(self.epoch_offset_s, self._has_device))
+            # Formatted by the writer, many at a time: between two steps the CPU's caches are cold, and it costs 4x.
+            self._writer.add("steps", partial(entry.step_line, self.epoch_offset_s, self._has_device))
         self.window.steps.append(entry)
         if entry.step % self._window_steps == 0:
             self._write_window()

@@ -2,10 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cofcallbacks.recording.entry import Entry
 from cofcallbacks.schema import OTHER
+from cofcallbacks.store.events import scalar_event
 
 WINDOW_STEPS_MOST = 50
 
@@ -41,6 +42,15 @@ class Window:
 
     def manual_scalars(self) -> Scalars:
         return {**{tag: total / max(1, len(self.steps)) for tag, total in self.sums.items()}, **self.latest}
+
+
+def to_summary_writer(writer: Any, scalars: Scalars, axis: int) -> None:
+    """As one event through torch's own writer. tensorboardX has other event classes, and a subclass other plans."""
+    if type(writer).__module__ == "torch.utils.tensorboard.writer" and writer.file_writer:
+        writer.file_writer.add_event(scalar_event(scalars, axis), axis)
+        return
+    for tag, value in scalars.items():
+        writer.add_scalar(tag, value, axis)
 
 
 def axis_for(sink: Sink, scalars: Scalars, axis: int, trainer_axis: int) -> tuple[Scalars, int]:

@@ -14,6 +14,14 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 _file_numbers = itertools.count()
 
 
+def scalar_event(scalars: Mapping[str, float], step: int) -> Any:
+    """One event for all: an event for each value costs eight times as much."""
+    event = Event(wall_time=time.time(), step=step)
+    for tag, value in scalars.items():
+        event.summary.value.add(tag=tag, simple_value=value)
+    return event
+
+
 class EventFile:
     def __init__(self, folder: Path, name: str | None = None) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -22,11 +30,7 @@ class EventFile:
         self._write(Event(wall_time=time.time(), file_version="brain.Event:2"))
 
     def add_scalars(self, scalars: Mapping[str, float], step: int) -> None:
-        # One event for all: an event for each value costs eight times as much.
-        event = Event(wall_time=time.time(), step=step)
-        for tag, value in scalars.items():
-            event.summary.value.add(tag=tag, simple_value=value)
-        self._write(event)
+        self._write(scalar_event(scalars, step))
 
     def add_summary(self, summary: Any) -> None:
         self._write(Event(wall_time=time.time(), summary=summary))

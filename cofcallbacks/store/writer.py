@@ -16,15 +16,15 @@ _CLOSE_TIMEOUT_S = 10.0
 # Rows wait in memory while the disk hangs. Past this many, the record gives way to the training.
 _BACKLOG_ROWS_MOST = 500_000
 
-# A row, or the same already as a line of JSON.
-Row = dict[str, Any] | str
+# A row, or a function that gives it as a line of JSON.
+Row = dict[str, Any] | Callable[[], str]
 
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
 def append_rows(part: Path, table: str, rows: Iterable[Row]) -> None:
     with table_file(part, table).open("a", encoding="utf-8") as file:
-        file.writelines(row if isinstance(row, str) else _encode(row) + "\n" for row in rows)
+        file.writelines(_encode(row) + "\n" if isinstance(row, dict) else row() for row in rows)
 
 
 class RecordWriter:
