@@ -1,1 +1,1 @@
-"""Benchmarks and long trials. From the tests folder: python -m benchmarks.NAME. docs/cost.md has the results."""
+"""Benchmarks and long trials: tests/benchmarks/run NAME. docs/cost.md has the results."""

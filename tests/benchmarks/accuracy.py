@@ -1,0 +1,70 @@
+"""Planted delays on the real clock, in real trainers: do they show where they are, and do findings keep their word?"""
+
+import logging
+import os
+import tempfile
+import time
+import warnings
+from contextlib import redirect_stderr, redirect_stdout
+from io import StringIO
+
+from support.planted import Plant, train
+
+from benchmarks.verdict import Verdict, hardware
+from cofcallbacks import CofMem, CofTimer, load_run
+
+DELAYS_S = {"data": 0.02, "h2d": 0.01, "forward": 0.03, "backward": 0.04, "optimizer": 0.025}
+OUTSIDE_S = {"validation": 0.15, "checkpoint": 0.3}
+
+
+def trained(framework, plant, **options):
+    """The summary, and the seconds from the first span's start to the last one's end."""
+    with tempfile.TemporaryDirectory() as folder, redirect_stdout(StringIO()), redirect_stderr(StringIO()):
+        os.chdir(folder)
+        train(framework, [CofTimer(), CofMem()], plant, steps=20, validate_every=5, save_every=10, **options)
+        run = load_run(".")
+        spans = run.table("spans")
+        return run.summary, (spans["start_s"] + spans["duration_s"]).max() - spans["start_s"].min()
+
+
+def phases(verdict, framework):
+    """Against the same training without delays, since the phases have work of their own."""
+    bare, _ = trained(framework, Plant(time.sleep), accumulate=3)
+    plant = Plant(time.sleep, **DELAYS_S, **OUTSIDE_S)
+    planted, wall_s = trained(framework, plant, accumulate=3)
+    for phase, delay_s in (DELAYS_S | OUTSIDE_S).items():
+        if calls := plant.calls[phase]:
+            found_s = (planted["time_s"][phase] - bare["time_s"][phase]) / calls
+            verdict.check(f"{framework}: {phase} is off by, ms", 1e3 * abs(found_s - delay_s), 50 * delay_s + 1)
+    verdict.check(f"{framework}: the phases' sum is off by, %", 100 * abs(planted["wall_s"] / wall_s - 1), 1)
+
+
+def speedups(verdict, framework):
+    healthy = {"forward": 0.03, "backward": 0.04}
+    mended, _ = trained(framework, Plant(time.sleep, **healthy))
+    for kind, delay in {
+        "input": {"data": 0.08},
+        "validation": {"validation": 0.3},
+        "checkpoint": {"checkpoint": 1},
+    }.items():
+        slow, _ = trained(framework, Plant(time.sleep, **healthy, **delay))
+        finding = slow["findings"][0]
+        assert finding["kind"] == kind
+        error = finding["speedup"] / (slow["wall_s"] / mended["wall_s"]) - 1
+        verdict.check(f"{framework}: the speed-up for {kind} is off by, %", 100 * abs(error), 10)
+
+
+def main():
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    verdict = Verdict()
+    for framework in ("lightning", "transformers"):
+        trained(framework, Plant(time.sleep))  # The first training also pays for imports.
+        phases(verdict, framework)
+        speedups(verdict, framework)
+    print(hardware())
+    verdict.exit()
+
+
+if __name__ == "__main__":
+    main()
