@@ -74,7 +74,10 @@ class HfDriver(Driver):
         return result
 
     def _next_batch(self, batches: Iterator[Any]) -> Any:
-        self.mark(self.timeline.work, DATA)
+        try:
+            self.timeline.work(DATA)
+        except Exception as error:
+            self.switch_off(error)
         if self._new_epoch:
             self._new_epoch = False
             self.timeline.entry.note("epoch_start", True)

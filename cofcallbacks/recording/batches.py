@@ -14,25 +14,20 @@ _NO_COUNTS: Counts = (None, None, None)
 _DEPTH_MOST = 3
 # Asking an abstract class is slow, and most mappings are dicts.
 _MAPPINGS = (dict, Mapping)
-
-
-def _leading_sizes(batch: Any, sizes: set[int], depth: int = 0) -> None:
-    if isinstance(batch, Tensor):
-        sizes.update(batch.shape[:1])
-    elif depth == _DEPTH_MOST:
-        return
-    elif isinstance(batch, (list, tuple)):
-        for item in batch:
-            _leading_sizes(item, sizes, depth + 1)
-    elif isinstance(batch, _MAPPINGS):
-        for item in batch.values():
-            _leading_sizes(item, sizes, depth + 1)
+_CONTAINERS = (list, tuple, *_MAPPINGS)
 
 
 def _samples(batch: Any) -> int | None:
     """The length that all the batch's tensors share. Where they disagree, any choice would be a guess."""
-    sizes: set[int] = set()
-    _leading_sizes(batch, sizes)
+    sizes = set()
+    waiting = [(batch, 0)]
+    for item, depth in waiting:
+        if isinstance(item, Tensor):
+            if shape := item.shape:
+                sizes.add(shape[0])
+        elif depth < _DEPTH_MOST and isinstance(item, _CONTAINERS):
+            for inner in item if isinstance(item, (list, tuple)) else item.values():
+                waiting.append((inner, depth + 1))
     if len(sizes) == 1:
         return sizes.pop()
     graphs = getattr(batch, "num_graphs", None)

@@ -1,6 +1,7 @@
 """A stretch of the time line with one owner, a step or a span outside steps, and the row that it becomes."""
 
 import functools
+from dataclasses import dataclass, field
 from typing import Any
 
 from cofcallbacks.schema import BACKWARD, DATA, FORWARD, FORWARD_BACKWARD, OPTIMIZER
@@ -11,13 +12,17 @@ Counts = tuple[Any, Any, Any]
 _LAG_PHASES = (DATA, FORWARD, BACKWARD, OPTIMIZER)
 
 
+@dataclass(slots=True, eq=False)
 class Entry:
-    # Defaults live on the class, since an entry is made at every step and most are never changed.
-    complete = False  # The step's update is done. Its logging and callbacks may still follow.
-    closed = False
-    merged = False  # Forward and backward could not be told apart.
-    axis = 0  # Where the trainer's loggers put this step.
-    micro_batches = 0
+    span: str | None
+    step: int
+    start_s: float
+    host_s: dict[str, float] = field(default_factory=dict)
+    complete: bool = False  # The step's update is done. Its logging and callbacks may still follow.
+    closed: bool = False
+    merged: bool = False  # Forward and backward could not be told apart.
+    axis: int = 0  # Where the trainer's loggers put this step.
+    micro_batches: int = 0
     samples: int | None = 0
     tokens: int | None = 0
     padded_tokens: int | None = 0
@@ -26,14 +31,8 @@ class Entry:
 
     device_s: dict[str, float] | None = None
     lag_s: dict[str, float] | None = None
-    lost = False  # One of its boundaries got no event.
-    unread_events = 0
-
-    def __init__(self, span: str | None, step: int, start_s: float) -> None:
-        self.span = span
-        self.step = step
-        self.start_s = start_s
-        self.host_s: dict[str, float] = {}
+    lost: bool = False  # One of its boundaries got no event.
+    unread_events: int = 0
 
     def count(self, samples: int | None, tokens: int | None, padded: int | None) -> None:
         self.samples = None if samples is None or self.samples is None else self.samples + samples

@@ -4,12 +4,12 @@ import contextlib
 import gc
 import sys
 import time
+from collections import defaultdict
 from typing import Any
 
 from cofcallbacks.recording.batches import CountFunction
 from cofcallbacks.recording.probe import Probe
 from cofcallbacks.recording.scalars import Scalars, Window
-from cofcallbacks.schema import STEP_PHASES
 
 _GC_NOTED_FROM_S = 0.001
 
@@ -49,10 +49,12 @@ class TimeProbe(Probe):
         scalars = {f"cof_time/{name}_ms": 1000 * sum(times) / len(times) for name, times in window.spans_s.items()}
         timed = [step.device_s or step.host_s for step in window.steps if not step.lost]
         if timed:
-            for phase in STEP_PHASES:
-                if times_s := [phases[phase] for phases in timed if phase in phases]:
-                    scalars[f"cof_time/{phase}_ms"] = 1000 * sum(times_s) / len(timed)
-            scalars["cof_time/step_ms"] = 1000 * sum([sum(phases.values()) for phases in timed]) / len(timed)
+            totals_s: dict[str, float] = defaultdict(float)
+            for phases in timed:
+                for phase, time_s in phases.items():
+                    totals_s[phase] += time_s
+            totals_s["step"] = sum(totals_s.values())
+            scalars |= {f"cof_time/{name}_ms": 1000 * total_s / len(timed) for name, total_s in totals_s.items()}
         duration_s = window.duration_s()
         for count in ("samples", "tokens"):
             total = window.total(count)

@@ -134,7 +134,7 @@ class Timeline:
             if self._clock:
                 self._clock.wait(healthy)
                 if until_now:
-                    self._cut_host()  # The wait, so that the host's total equals the device's.
+                    self._cut(on_device=False)  # The wait, so that the host's total equals the device's.
         finally:
             if self._clock:
                 self._clock.drop_unread()
@@ -171,16 +171,13 @@ class Timeline:
         self.phase = self.entry.span or OTHER
         self._cut()
 
-    def _cut(self) -> None:
-        self._cut_host()
-        if self._clock:
-            self._clock.mark(self.entry, self.phase, self.last_s)
-
-    def _cut_host(self) -> None:
+    def _cut(self, on_device: bool = True) -> None:
         now_s = self.now_s()
         host_s = self.entry.host_s
         host_s[self.phase] = host_s.get(self.phase, 0.0) + (now_s - self.last_s)
         self.last_s = now_s
+        if self._clock and on_device:
+            self._clock.mark(self.entry, self.phase, now_s)
 
     def _close(self, entry: Entry) -> None:
         entry.closed = True

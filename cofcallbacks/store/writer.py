@@ -23,8 +23,10 @@ _encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
 def append_rows(part: Path, table: str, rows: Iterable[Row]) -> None:
+    # One write: each gives up the GIL, and getting it back from the training thread costs both.
+    text = "".join([_encode(row) + "\n" if isinstance(row, dict) else row() for row in rows])
     with table_file(part, table).open("a", encoding="utf-8") as file:
-        file.writelines(_encode(row) + "\n" if isinstance(row, dict) else row() for row in rows)
+        file.write(text)
 
 
 class RecordWriter:

@@ -9,7 +9,6 @@ import random
 import signal
 import socket
 import sqlite3
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -18,8 +17,10 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
+import numpy as np
+
 from benchmarks.verdict import Verdict, hardware
-from benchmarks.workloads import BARE, COMM, DDP, MONITORS, ON_GPU, OURS, TOOLS, TRACEML, WITH_ENERGY, Gpt2, step_s
+from benchmarks.workloads import BARE, COMM, DDP, MONITORS, ON_GPU, OURS, TOOLS, TRACEML, WITH_ENERGY, Gpt2, timing
 
 
 @contextmanager
@@ -56,26 +57,31 @@ def simulate_a_sensor(folder):
     ctypes.c_int.in_dll(ctypes.CDLL(str(library)), "gpus").value = 1
 
 
-def interleaved_s(trials, rounds):
-    """Each trial's step time in each round. The order is shuffled, so that drift favours none."""
-    order, times_s = random.Random(0), defaultdict(list)
+def interleaved(trials, rounds):
+    """Each trial's timing in each round. The order is shuffled, so that drift favours none."""
+    order, timings = random.Random(0), defaultdict(list)
     for number in range(1, rounds + 1):
         print(f"round {number} of {rounds}", file=sys.stderr)
         for name in order.sample(list(trials), len(trials)):
-            times_s[name].append(trials[name]())
-    return times_s
+            timings[name].append(trials[name]())
+    return timings
 
 
-def quiet_s(times_s):
-    """The lower quartile of the rounds. A busy neighbour only ever adds time, and does so for seconds on end."""
-    return statistics.quantiles(times_s, method="inclusive")[0]
+def wall_s(timings):
+    """Each window's lower quartile over the rounds, since a busy neighbour only ever adds time. Then their mean."""
+    return np.percentile([windows_s for windows_s, _ in timings], 25, axis=0).mean()
 
 
-def added_s(times_s, base_s):
+def with_threads_s(timings):
+    """The quartile drops the windows that a background thread happened to hit, so its CPU time is added in full."""
+    return wall_s(timings) + np.median([threads_s for _, threads_s in timings])
+
+
+def added_s(timings, base, step_s=with_threads_s):
     """The difference, and its standard error by resampling."""
     draw = random.Random(0).choices
-    resampled_s = [quiet_s(draw(times_s, k=len(times_s))) - quiet_s(draw(base_s, k=len(base_s))) for _ in range(500)]
-    return quiet_s(times_s) - quiet_s(base_s), statistics.stdev(resampled_s)
+    resampled_s = [step_s(draw(timings, k=len(timings))) - step_s(draw(base, k=len(base))) for _ in range(200)]
+    return step_s(timings) - step_s(base), np.std(resampled_s)
 
 
 def near_empty_model(verdict, rounds, steps):
@@ -86,17 +92,17 @@ def near_empty_model(verdict, rounds, steps):
         trials = {}
         for framework, tools in TOOLS.items():
             for tool in tools.keys() - {TRACEML}:
-                trials[framework, tool] = lambda job=(framework, tool, steps): step_s(*job)
+                trials[framework, tool] = lambda job=(framework, tool, steps): timing(*job)
             if has_traceml:
                 process = stack.enter_context(traceml_process())
-                job = (step_s, framework, TRACEML, steps)
+                job = (timing, framework, TRACEML, steps)
                 trials[framework, TRACEML] = lambda process=process, job=job: process.submit(*job).result()
-        times_s = interleaved_s(dict(sorted(trials.items())), rounds)
+        timings = interleaved(dict(sorted(trials.items())), rounds)
 
-    added = {key: added_s(times_s[key], times_s[key[0], DDP if key[1] == COMM else BARE]) for key in times_s}
+    added = {key: added_s(timings[key], timings[key[0], DDP if key[1] == COMM else BARE]) for key in timings}
     monitors_s = added["lightning", MONITORS][0]
     for framework, tools in TOOLS.items():
-        print(f"\n{framework}: a bare step takes {1e6 * quiet_s(times_s[framework, BARE]):.0f} µs")
+        print(f"\n{framework}: a bare step takes {1e6 * wall_s(timings[framework, BARE]):.0f} µs")
         for tool in (tool for tool in tools if tool not in (BARE, DDP) and (framework, tool) in added):
             cost_s, error_s = added[framework, tool]
             print(
@@ -106,15 +112,15 @@ def near_empty_model(verdict, rounds, steps):
         if has_traceml:
             print(f"  ours over TraceML: {ours_s / added[framework, TRACEML][0]:.2f}")
         verdict.check(f"{framework}: ours over Lightning's three monitors", ours_s / monitors_s, 0.5)
-        energy_s, error_s = added_s(times_s[framework, WITH_ENERGY], times_s[framework, OURS])
+        energy_s, error_s = added_s(timings[framework, WITH_ENERGY], timings[framework, OURS])
         verdict.check(f"{framework}: CofEnergy on top, µs", 1e6 * energy_s, max(5, 3e6 * error_s))
 
 
 def gpt2(verdict, rounds, steps):
     for framework in TOOLS:
-        trials = {tool: lambda job=(framework, tool, steps, Gpt2): step_s(*job) for tool in (BARE, WITH_ENERGY)}
-        times_s = interleaved_s(trials, rounds)
-        bare_s, (cost_s, error_s) = quiet_s(times_s[BARE]), added_s(times_s[WITH_ENERGY], times_s[BARE])
+        trials = {tool: lambda job=(framework, tool, steps, Gpt2): timing(*job) for tool in (BARE, WITH_ENERGY)}
+        timings = interleaved(trials, rounds)
+        bare_s, (cost_s, error_s) = wall_s(timings[BARE]), added_s(timings[WITH_ENERGY], timings[BARE], wall_s)
         print(
             f"\n{framework}: GPT-2 takes {1e3 * bare_s:.1f} ms a step, and {1e6 * cost_s:+.0f} ±{1e6 * error_s:.0f} µs"
         )

@@ -10,6 +10,7 @@ from io import StringIO
 from unittest import mock
 
 import lightning.pytorch as pl
+import numpy as np
 import torch
 import transformers
 from torch import nn
@@ -46,18 +47,19 @@ class Gpt2(nn.Module):
 
 
 class Timed(nn.Module):
-    """Reads the clock in two steps only, so that everything between them counts: logger writes and threads too."""
+    """Reads the clocks once in each logging interval, so that every window holds its logger write."""
 
     def __init__(self, model, steps):
         super().__init__()
-        self.model, self.marks = model, (WARM_UP_STEPS, WARM_UP_STEPS + steps)
-        self.calls, self.times_s = [], []
+        self.model, self.marks = model, range(WARM_UP_STEPS, WARM_UP_STEPS + steps + 1, LOGGING_STEPS)
+        self.calls, self.times_s, self.other_threads_s = [], [], []
 
     def forward(self, **batch):
         if len(self.calls) in self.marks:
             if ON_GPU:
                 torch.cuda.synchronize()
             self.times_s.append(time.perf_counter())
+            self.other_threads_s.append(time.process_time() - time.thread_time())
         self.calls.append(None)
         return self.model(**batch)
 
@@ -182,8 +184,8 @@ def _fit_transformers(timed, steps, folder, callbacks=(), **options):
     ).train()
 
 
-def step_s(framework, tool, steps, model=NearlyEmpty):
-    """The mean wall time of a step, in one training with the tool."""
+def timing(framework, tool, steps, model=NearlyEmpty):
+    """One training with the tool. For a step: its wall time in each window, and the other threads' CPU time."""
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     torch.set_num_threads(1)
@@ -194,4 +196,4 @@ def step_s(framework, tool, steps, model=NearlyEmpty):
         fit(timed, WARM_UP_STEPS + steps + 1, folder, **TOOLS[framework][tool]())
     if torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
-    return (timed.times_s[1] - timed.times_s[0]) / steps
+    return np.diff(timed.times_s) / LOGGING_STEPS, np.ptp(timed.other_threads_s) / steps
