@@ -10,8 +10,7 @@ SPLIT = ("parameters", "gradients", "optimizer", "activations")
 
 def add_memory(rows: Rows, figures: Figures, failed_rank: int | None) -> None:
     by_rank = {rank: status["memory"] for rank, status in rows.segment.statuses.items() if "memory" in status}
-    samples = rows.table("memory")
-    if not by_rank or samples.empty:
+    if not by_rank or (samples := rows.memory).empty:
         figures.lack(rows.unmeasured("memory") or "CofMem was not among the callbacks", "peak_memory_bytes", "memory")
         return
     worst = max(by_rank, key=lambda rank: by_rank[rank]["peak_bytes"] or 0)

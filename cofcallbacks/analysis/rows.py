@@ -15,7 +15,6 @@ from cofcallbacks.store.reader import Segment
 _COUNTS = ("micro_batches", "samples", "tokens", "padded_tokens")
 _TIMES = tuple(f"{name}_s" for name in ("step", *STEP_PHASES))
 _STEP_COLUMNS = ("step", "start_s", *_COUNTS, *_TIMES, "host_step_s", "gc_s", "epoch_start", "compiled", "profiled")
-_DEVICE_COLUMNS = (*(f"host_{name}" for name in _TIMES[1:]), "lag_forward_s")
 
 
 def read_table(name: str, segments: Sequence[Segment]) -> pd.DataFrame:
@@ -43,14 +42,8 @@ class Rows:
 
     @cached_property
     def steps(self) -> pd.DataFrame:
-        """Only the columns that analysis uses, as plain floats and flags, plus `warm_up` and `steady`."""
-        names = (*_STEP_COLUMNS, *(_DEVICE_COLUMNS if self.on_device else ()))
-        query = database.table_query("steps", [(self.segment, None)], names)
-        with database.connect() as connection:
-            fetched = connection.execute(query).fetchnumpy()
-        order = np.lexsort((fetched["step"], fetched["rank"]))
-        columns = {name: _plain(name, fetched.pop(name))[order] for name in ("rank", *names)}
-        steps = pd.DataFrame(columns, copy=False)
+        """Only the columns that analysis uses, plus `warm_up` and `steady`."""
+        steps = self._read_numbers("steps", (*_STEP_COLUMNS, *(["lag_forward_s"] if self.on_device else [])))
         first, last = (steps["step"].min(), steps["step"].max()) if len(steps) else (0, 0)
         steps["warm_up"] = steps["step"] < first + warmup_steps(int(last - first) + 1)
         # One rank that compiles or profiles holds up all the others.
@@ -61,6 +54,25 @@ class Rows:
     @cached_property
     def steady(self) -> pd.DataFrame:
         return self.steps[self.steps["steady"]]
+
+    @cached_property
+    def memory(self) -> pd.DataFrame:
+        """The samples' levels, in the order in which each rank took them."""
+        names = ("step", "start_s", "ma_bytes", "mm_bytes", "mr_bytes", "rss_bytes", "resting")
+        return self._read_numbers("memory", names).sort_values(["rank", "start_s", "step", "mm_bytes"])
+
+    def untimed_steps(self) -> pd.DataFrame:
+        """The host's times of the steps that got no events. They are rare, so `steps` lacks these columns."""
+        hosts = [f"host_{name}" for name in _TIMES]
+        if self.steps["step_s"].notna().all():
+            return pd.DataFrame(columns=hosts, dtype=float)
+        return self._read_numbers("steps", ["step_s", *hosts]).query("step_s.isna()")
+
+    def _read_numbers(self, table: str, names: Sequence[str]) -> pd.DataFrame:
+        """As plain floats and flags, in no order."""
+        with database.connect() as connection:
+            fetched = connection.execute(database.table_query(table, [(self.segment, None)], names)).fetchnumpy()
+        return pd.DataFrame({name: _plain(table, name, fetched.pop(name)) for name in ("rank", *names)}, copy=False)
 
     @cached_property
     def phase_spans(self) -> pd.DataFrame:
@@ -76,9 +88,11 @@ class Rows:
         return next(filter(None, reasons), None)
 
 
-def _plain(name: str, column: Any) -> Any:
+def _plain(table: str, name: str, column: Any) -> Any:
     if name in ("rank", "step"):
         return np.ma.getdata(column)
-    if TABLES["steps"][name] == "BOOLEAN":
+    if TABLES[table][name] == "BOOLEAN":
         return np.ma.filled(column, False)
-    return np.ma.filled(column.astype(float, copy=False), np.nan)
+    values = np.ma.getdata(column).astype(float, copy=False)
+    values[np.ma.getmask(column)] = np.nan  # In place: a copy of each column doubles the time and the memory.
+    return values

@@ -37,12 +37,11 @@ def phases_by_rank(rows: Rows) -> pd.DataFrame:
 
 def memory_over_steps(rows: Rows) -> pd.DataFrame:
     """The worst rank. MA at rest shows the trend, and MM the spikes."""
-    samples = rows.table("memory")
+    samples = rows.memory
     if samples.empty:
         return pd.DataFrame()
-    resting = samples["resting"].fillna(False).astype(bool)
-    levels = samples[["ma_bytes", "mm_bytes", "mr_bytes", "rss_bytes"]].astype(float)
-    levels.loc[~resting, "ma_bytes"] = np.nan
+    levels = samples[["ma_bytes", "mm_bytes", "mr_bytes", "rss_bytes"]].copy()
+    levels.loc[~samples["resting"], "ma_bytes"] = np.nan
     return levels.groupby(_buckets(samples["step"])).max()
 
 

@@ -31,7 +31,7 @@ def phase_totals_s(rows: Rows) -> dict[str, float]:
     host_s = host_s.add(spans.groupby("rank")["host_duration_s"].sum().astype(float), fill_value=0)
     if rows.on_device:
         # Stretches that got no events share out, by the host's clock, the time that the device's clock leaves over.
-        untimed = _totals_s(steps[steps["step_s"].isna()], spans[spans["duration_s"].isna()], "host_")
+        untimed = _totals_s(rows.untimed_steps(), spans[spans["duration_s"].isna()], "host_")
         if untimed.sum() > 0:
             totals = totals.add(untimed * max(0.0, host_s.sum() - totals.sum()) / untimed.sum(), fill_value=0)
     totals_s = {str(phase): float(total) for phase, total in totals.items()}

@@ -1,10 +1,10 @@
 """Copies a tool's own files into the record, without the credentials on the command line."""
 
+import html
 import re
 import shutil
 from collections.abc import Collection
 from pathlib import Path
-from xml.sax.saxutils import escape
 
 from cofcallbacks.masking import MASK, is_credential, mask_text
 
@@ -15,7 +15,7 @@ _XML_ARGUMENT = re.compile(r"(\s*<arg>)(.*)(</arg>\s*)", re.DOTALL)
 def _spellings(secret: str) -> set[str]:
     """Valgrind escapes for the shell in its logs, and for XML in memcheck's."""
     for_shell = re.sub(r"([ \\<>])", r"\\\1", secret)
-    return {secret, for_shell, escape(secret), escape(for_shell)}
+    return {secret, for_shell, html.escape(secret, quote=False), html.escape(for_shell, quote=False)}
 
 
 def _copy_masked(source: Path, target: Path, secrets: Collection[str]) -> None:

@@ -105,3 +105,4 @@ def main() -> None:
 
 if __name__ == "__main__":
     main()
+    os._exit(0)  # Every file is closed, and the next run need not wait for the interpreter to tidy up.

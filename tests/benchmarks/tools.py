@@ -44,7 +44,7 @@ def main():
             verdict.check(f"cofmem with the writer {writer}, ms", 1e3 * cost_s, published_ms / 5)
         verdict.check("a host timer's interval, µs", 1e6 * each_s(interval, 100_000), 2)
         verdict.check("cof --help, s", each_s(lambda: cof("--help"), 1), 0.3)
-        verdict.check("the launcher, s a run", launcher_s(50), 0.2)
+        verdict.check("the launcher, s a run", launcher_s(100), 0.2)
         axes = {name: list(range(10)) for name in "abcd"}
         grid = write_json("large.json", {"command": ["true", "${args}"], "parameters": axes})
         verdict.check("a dry run of 10,000, s", each_s(lambda: run(COF_SWEEP, grid, "--dry-run"), 1, repeat=3), 2)

@@ -23,9 +23,11 @@ def _growth_bytes_per_step(steps: Any, levels_bytes: Any, points_least: int) -> 
 
 
 def leak(case: Case) -> Finding | None:
-    samples, steps = case.rows.table("memory"), case.rows.steps
+    if case.summary["memory"] is None:
+        return None
+    samples, steps = case.rows.memory, case.rows.steps
     settled = steps.loc[~steps["warm_up"], "step"].min()
-    resting = samples[samples["resting"].fillna(False).astype(bool) & (samples["step"] >= settled)]
+    resting = samples[samples["resting"] & (samples["step"] >= settled)]
     leaks = []
     for rank, own in resting.groupby("rank"):
         facts = case.rows.segment.statuses.get(rank, {}).get("memory", {})
