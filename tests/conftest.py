@@ -26,10 +26,11 @@ settings.load_profile("seeded")
 def pytest_collection_modifyitems(items):
     import torch
 
-    if not torch.cuda.is_available():
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+        if item.get_closest_marker("recent_torch") and torch.__version__ < "2.13":
+            item.add_marker(pytest.mark.skip(reason="needs torch 2.13"))
 
 
 @pytest.fixture(autouse=True)

@@ -19,6 +19,7 @@ def options(**values):
     return "--options", json.dumps(values)
 
 
+@pytest.mark.recent_torch
 def test_three_ranks_keep_their_weights_and_list_every_collective(framework):
     """More steps than the Flight Recorder's ring holds. The bare run follows in the same processes."""
     ring, steps = 100, 120
@@ -76,6 +77,7 @@ def test_a_rank_that_is_killed_hangs_nothing():
     assert 1 <= summary["steps"] <= 14
 
 
+@pytest.mark.recent_torch
 def test_we_add_no_collective_even_where_only_rank_0_has_the_callbacks():
     python("""
 import os, torch
@@ -99,6 +101,7 @@ if "RANK" in os.environ:
     assert (summary["missing_ranks"], summary["samples"], summary["status"]) == ([1], None, "unfinished")
 
 
+@pytest.mark.recent_torch
 def test_fsdp2_counts_a_ranks_shard_and_its_gathers():
     Path("fsdp.py").write_text(f"""
 import sys
@@ -129,6 +132,7 @@ trainer.fit(Sharded(None), planted.loader(None, 20))
     assert collectives.query("op != 'all_gather' and phase == 'backward'")["bytes"].tolist() == [PARAMETER_BYTES]
 
 
+@pytest.mark.recent_torch
 def test_overwritten_collectives_are_counted():
     code = """
 import torch, torch.distributed as dist

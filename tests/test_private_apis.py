@@ -91,6 +91,7 @@ def test_the_profilers_state_and_its_preparation():
     assert (calls, profiler.record_steps) == ([False, True], False)
 
 
+@pytest.mark.recent_torch
 def test_the_flight_recorder_and_the_groups_store():
     store = dist.HashStore()
     dist.init_process_group("gloo", store=store, rank=0, world_size=1)

@@ -174,9 +174,11 @@ def test_trls_sft_trainer():
         tokenizer_object=tokenizers.Tokenizer(words), pad_token="pad", eos_token="eos"
     )
     options = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "num_train_epochs": 1}
+    if "loss_type" in trl.SFTConfig.__dataclass_fields__:
+        options["loss_type"] = "nll"
     trl.SFTTrainer(
         model=tiny_gpt2(),
-        args=trl.SFTConfig(".", use_cpu=True, bf16=False, save_strategy="no", loss_type="nll", **options),
+        args=trl.SFTConfig(".", use_cpu=True, bf16=False, save_strategy="no", **options),
         train_dataset=datasets.Dataset.from_list([{"input_ids": [2, 3, 4, 1]}, {"input_ids": [2, 3, 4, 2, 3, 1]}] * 6),
         processing_class=tokenizer,
         callbacks=[CofTimer(), CofMem()],

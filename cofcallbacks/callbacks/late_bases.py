@@ -3,8 +3,8 @@
 Lightning and LightningCLI want a real subclass of their `Callback`, and there are two Lightning packages. Importing
 them all takes seconds, and picking at import time fails because sorted imports put `cofcallbacks` first. So the class
 starts without those bases, and adopts each framework's once the user has loaded it: when the package hands the class
-out, when it is instantiated, and when a trainer asks for a hook that is still missing. The class keeps its identity,
-so it pickles by name.
+out, when it is instantiated, and when a trainer asks for its type or for a hook that is still missing. The class keeps
+its identity, so it pickles by name.
 
 Do not define `__new__` here: jsonargparse would then reject every `init_args`.
 """
@@ -28,16 +28,21 @@ class AnyTrainerCallback(_Root):
         self.adopt_loaded_bases()
 
     @staticmethod
-    def adopt_loaded_bases() -> bool:
+    def adopt_loaded_bases() -> None:
         loaded = (getattr(sys.modules.get(module), name, None) for module, name in _BASES)
         new = tuple(base for base in loaded if base and base not in AnyTrainerCallback.__bases__)
         if new:
             AnyTrainerCallback.__bases__ += new
-        return bool(new)
 
     def __getattr__(self, name: str) -> Any:
         self.adopt_loaded_bases()
         return object.__getattribute__(self, name)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """A failing `isinstance` asks for this. Older Lightning checks the type before it asks for any hook."""
+        self.adopt_loaded_bases()
+        return type(self)
 
     def on_train_end(self, *args: Any, **kwargs: Any) -> None:
         """The one hook that both frameworks have, with different arguments."""

@@ -45,7 +45,7 @@ class PlantedBackward(torch.autograd.Function):
     @staticmethod
     def forward(context, tensor, plant):
         context.plant = plant
-        return tensor.view_as(tensor)
+        return tensor.clone()
 
     @staticmethod
     def backward(context, gradient):
