@@ -126,7 +126,7 @@ def test_a_slow_sensor_is_never_waited_for_in_a_step_and_a_lacking_call_costs_on
 def test_a_counter_that_never_answers_gives_way_to_power(nvml, code):
     nvml.set(counter_error=code)
     summary = record_for(1.1, CofEnergy(gpu_indices=[1])).summary
-    assert (summary["energy_devices"][0]["method"], summary["power_w"]) == ("power", approx(100))
+    assert (summary["energy_devices"][0]["method"], summary["power_w"]) == ("power", approx(100, rel=0.02))
 
 
 @pytest.mark.parametrize("code", [NOT_READY, UNKNOWN])

@@ -1,6 +1,7 @@
 """The tools placed by hand, and the environment report."""
 
 import csv
+import importlib.metadata
 import json
 import re
 import sys
@@ -90,7 +91,7 @@ def test_a_cuda_timers_last_intervals_reach_the_record():
 @pytest.mark.parametrize("fullgraph", [True, False])
 def test_inside_compiled_code_there_is_no_number_and_no_error(fullgraph):
     torch._dynamo.reset()
-    made_before = coftimer("before")
+    made_before, is_recent = coftimer("before"), torch.__version__ >= "2.13"
 
     @coftimer("decorated")
     @cofnsys.nvtx
@@ -99,6 +100,9 @@ def test_inside_compiled_code_there_is_no_number_and_no_error(fullgraph):
 
     def model(x):
         made_before.start()
+        if is_recent:
+            coftimer("by name").start()
+            coftimer("by name").stop()
         with coftimer("inside"):
             cofmem("inside")
             made_before.stop()
@@ -248,7 +252,7 @@ def test_cof_env():
     env = {"NCCL_DEBUG": "INFO", "NCCL_SECRET": "hunter22", "HF_TOKEN": "hf_abcdef", "WORLD_SIZE": "8"}
     text = cof("env", "--json", env=env | {"LOCAL_WORLD_SIZE": "4"}, cwd=ROOT).stdout
     facts = json.loads(text)
-    assert (facts["packages"]["torch"], facts["node_world_size"]) == (torch.__version__, 2)
+    assert (facts["packages"]["torch"], facts["node_world_size"]) == (importlib.metadata.version("torch"), 2)
     assert (facts["variables"]["NCCL_DEBUG"], facts["variables"]["NCCL_SECRET"]) == ("INFO", "***")
     assert facts["git_commit"] == (run("git", "rev-parse", "HEAD", cwd=ROOT, status=None).stdout.strip() or None)
     assert "PyTorch version" in facts["torch_report"]

@@ -7,6 +7,7 @@ import numpy as np
 
 from cofcallbacks.analysis.noise import Estimate, noise_between
 from cofcallbacks.analysis.run import Run
+from cofcallbacks.analysis.wording import flat
 from cofcallbacks.errors import InputError
 from cofcallbacks.schema import STEP_PHASES
 
@@ -63,16 +64,14 @@ def _judge(first: Run, run: Run, unit: str) -> dict[str, Any]:
     }
 
 
-def _flat(summary: dict[str, Any]) -> dict[str, Any]:
-    flat = {**summary["settings"], "framework": summary["framework"], "ranks": summary["ranks"]}
-    for name, value in summary["environment"].items():
-        flat |= value if isinstance(value, dict) else {name: " ".join(value) if isinstance(value, list) else value}
-    return flat
+def _facts(summary: dict[str, Any]) -> dict[str, Any]:
+    job = {name: summary[name] for name in ("framework", "ranks")}
+    return {**summary["settings"], **job, **flat(summary["environment"])}
 
 
 def compare(runs: Sequence[Run]) -> dict[str, Any]:
     unit = _unit(runs)
-    facts = [_flat(run.summary) for run in runs]
+    facts = [_facts(run.summary) for run in runs]
     values = {name: [each.get(name) for each in facts] for known in facts for name in known}
     kept = (
         "status",

@@ -18,8 +18,11 @@ def _buckets(x: Any) -> Any:
 
 
 def phases_over_steps(rows: Rows) -> pd.DataFrame:
-    """By step: each phase's mean over the ranks, and the slowest single step with its number."""
-    steps = rows.steps[rows.steps["step_s"].notna()]
+    """By step: each phase's mean over the ranks, and the slowest single step with its number.
+
+    The warm-up and the profiled steps are left out: their spikes are expected, and would flatten all else.
+    """
+    steps = rows.steps[rows.steps["step_s"].notna() & ~rows.steps["warm_up"] & ~rows.steps["profiled"]]
     if steps.empty:
         return pd.DataFrame()
     columns = [f"{phase}_s" for phase in STEP_PHASES if steps[f"{phase}_s"].notna().any()]

@@ -25,6 +25,14 @@ def number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
 
 
+def flat(facts: dict[str, Any]) -> dict[str, Any]:
+    """An environment's groups as single entries, and its command as one text."""
+    entries: dict[str, Any] = {}
+    for name, value in facts.items():
+        entries |= value if isinstance(value, dict) else {name: " ".join(value) if isinstance(value, list) else value}
+    return entries
+
+
 class Words:
     def __init__(self, summary: dict[str, Any]) -> None:
         self.is_hf = summary["framework"] == "transformers"

@@ -9,5 +9,6 @@ def note_traced(name: str) -> bool:
 
 
 # What torch.compiler.assume_constant_result does, without its import of dynamo, which takes seconds. Dynamo then
-# calls the function for real while it traces, and puts nothing in the graph.
+# calls the function for real while it traces, and puts nothing in the graph. Call it through this module: older
+# dynamo stores the result in the caller's globals, under the function's name.
 note_traced._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -6,13 +6,13 @@ import os
 from collections import deque
 from collections.abc import Callable
 from time import perf_counter
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar, cast
 
 import torch
 from torch.compiler import is_dynamo_compiling
 
 from cofcallbacks.errors import InputError
-from cofcallbacks.manual.compiled import note_traced, traced_timers
+from cofcallbacks.manual import compiled
 from cofcallbacks.manual.logger import coflogger
 from cofcallbacks.manual.outlets import Outlets
 from cofcallbacks.recording.current import recorders
@@ -33,7 +33,7 @@ class Timer:
 
     def start(self) -> "Timer":
         if is_dynamo_compiling():
-            note_traced(self.name)
+            compiled.note_traced(self.name)
             return self
         self._depth += 1
         if self._depth == 1:
@@ -42,12 +42,12 @@ class Timer:
 
     def stop(self) -> None:
         if is_dynamo_compiling():
-            note_traced(self.name)
+            compiled.note_traced(self.name)
         elif self._depth:
             self._depth -= 1
             if not self._depth:
                 self._end()
-        elif not self._complained and self.name not in traced_timers:
+        elif not self._complained and self.name not in compiled.traced_timers:
             self._complained = True
             coflogger.warning(f"The timer {self.name!r} was stopped, but not started. That interval is left out.")
 
@@ -92,7 +92,7 @@ class Timer:
     def _record(self, place: dict[str, Any] | None, duration_s: float) -> None:
         if place and recorders:
             recorders[-1].add_row("spans", {**place, "kind": "timer", "name": self.name, "duration_s": duration_s})
-            if self.name not in traced_timers:
+            if self.name not in compiled.traced_timers:
                 recorders[-1].window.sums[f"cof_timer/{self.name}_ms"] += 1000 * duration_s
 
 
@@ -113,7 +113,7 @@ class CudaTimer(Timer):
 
     def _mark(self) -> Any:
         if self._api.is_current_stream_capturing():
-            note_traced(self.name)  # A captured event times nothing, and the replays never come here.
+            compiled.note_traced(self.name)  # A captured event times nothing, and the replays never come here.
             return None
         event = self._api.Event(enable_timing=True)
         event.record()
@@ -140,6 +140,18 @@ class CudaTimer(Timer):
             self._record(place, duration_s)
 
 
+class _Untimed(Timer):
+    """What compiled code gets. Older dynamo enters only an object without an `__init__` of its own."""
+
+    __init__ = object.__init__
+
+    def start(self) -> Timer:
+        return self
+
+    def stop(self) -> None:
+        pass
+
+
 class CofTimers:
     def __init__(self) -> None:
         self._timers: dict[str, Timer] = {}
@@ -148,8 +160,8 @@ class CofTimers:
     def __call__(self, name: str, cuda_timer: bool = False) -> Timer:
         """The one timer of that name. The call that first names it chooses its clock."""
         if is_dynamo_compiling():
-            note_traced(name)
-            return Timer(name)
+            compiled.note_traced(name)
+            return cast(Timer, _Untimed())
         timer = self._timers.get(name)
         if timer is None:
             if not isinstance(name, str):
@@ -168,7 +180,7 @@ class CofTimers:
         if is_dynamo_compiling():
             return {} if timedict else None
         times_ms = {name: 1000 * timer.take_s() / normalizer for name, timer in self._timers.items()}
-        times_ms = {name: time_ms for name, time_ms in times_ms.items() if name not in traced_timers}
+        times_ms = {name: time_ms for name, time_ms in times_ms.items() if name not in compiled.traced_timers}
         line = " | ".join(["time (ms)", *(f"{name}: {time_ms:.2f}" for name, time_ms in times_ms.items())])
         self._outlets.send(None if timedict else line, times_ms, times_ms)
         return times_ms if timedict else None

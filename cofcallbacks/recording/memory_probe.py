@@ -21,6 +21,7 @@ RESTING_INTERVAL_STEPS = 10
 # A sample costs some hundred µs. After the first full interval, steps this fast get samples five times further apart.
 _FAST_STEP_S = 0.01
 _FAST_SPACING = 5
+_MM_TAG = "cof_memory/MM_gib"
 
 
 def memory_row(recorder: Recorder, phase: str, source: str, reading: MemoryReading, mm_bytes: int) -> dict[str, Any]:
@@ -133,8 +134,12 @@ class MemoryProbe(Probe):
         return self._latest
 
     def finish(self, status: str) -> None:
-        timeline = self.recorder.timeline
+        timeline, in_training = self.recorder.timeline, self._latest
         reading = self.sample(timeline.phase, follows_a_sample=self.watching or timeline.entry.span != OTHER)
+        if (
+            self._first_step is not None
+        ):  # The trainer may have emptied the device by now, which is no part of the curve.
+            self._latest = in_training | {_MM_TAG: self._latest[_MM_TAG]}
         if self._follow_counter(self.memory.peak_bytes()) and reading.peak_bytes is not None:
             self._blame(None)
         if status == "oom":
@@ -167,7 +172,7 @@ class MemoryProbe(Probe):
         if phase not in (FORWARD, BACKWARD, OPTIMIZER):  # The curve is of one point in the step, or it would zigzag.
             self._latest = {
                 "cof_memory/MA_gib": reading.ma_bytes / GIB,
-                "cof_memory/MM_gib": mm_bytes / GIB,
+                _MM_TAG: mm_bytes / GIB,
                 "cof_memory/MR_gib": reading.mr_bytes / GIB,
             }
         self._publish()

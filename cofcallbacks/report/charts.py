@@ -104,5 +104,8 @@ def pareto(points: list[tuple[str, float, float, bool]], x_title: str, y_title: 
         style = {"mode": "markers+text" if len(points) <= 12 else "markers", "textposition": "top center"}
         traces.append({**trace, **style, "name": name, "cliponaxis": False, "marker": {"size": 11, "color": colour}})
     chart = _chart(traces, x_title, y_title, height=420, hovermode="closest")
-    chart["layout"]["margin"] |= {"r": 90, "t": 40}
+    chart["layout"]["margin"] |= {"t": 40}
+    least, most = min(point[1] for point in points), max(point[1] for point in points)
+    room = 0.15 * (most - least or most)  # For the labels, which plotly's own range ignores.
+    chart["layout"]["xaxis"]["range"] = [least - room, most + room]
     return chart

@@ -6,7 +6,7 @@ from typing import Any
 
 from cofcallbacks.analysis import series
 from cofcallbacks.analysis.run import Run
-from cofcallbacks.analysis.wording import duration, number, size
+from cofcallbacks.analysis.wording import duration, flat, number, size
 from cofcallbacks.report import charts, content
 from cofcallbacks.report.content import Listing, Summary
 from cofcallbacks.report.page import Page, Panel
@@ -27,10 +27,7 @@ def _tiles(summary: Summary) -> list[tuple[str, str]]:
 
 
 def _pairs(title: str, values: dict[str, Any]) -> Iterator[Panel]:
-    flat: dict[str, Any] = {}
-    for name, value in values.items():
-        flat |= value if isinstance(value, dict) else {name: " ".join(value) if isinstance(value, list) else value}
-    if rows := [[name, str(value)] for name, value in flat.items() if value is not None]:
+    if rows := [[name, str(value)] for name, value in flat(values).items() if value is not None]:
         yield Panel(title, listing=Listing(title, [], rows))
 
 
