@@ -250,3 +250,10 @@ def test_bad_cofrun_files(config, template, cause):
     with pytest.raises(InputError) as error:
         plan_cofrun([Path(write_json("c.json", config))], Path("t.sh"), Path("out"))
     assert cause in str(error.value)
+
+
+def test_a_terminal_without_unicode_gets_escapes():
+    write_json("grid.json", {"command": ["true", "${args}"], "parameters": {"name": "größe"}, "method": "Grid"})
+    assert run(COF_SWEEP, "grid.json", "--dry-run", env={"PYTHONIOENCODING": "ascii"}).stdout == (
+        "true '--name=gr\\xf6\\xdfe'\n"
+    )

@@ -1,5 +1,6 @@
 """The two commands, and the one place where an expected error becomes a message and an exit status."""
 
+import io
 import sys
 from typing import Annotated
 
@@ -47,6 +48,8 @@ sweep_app.command()(sweep.sweep)
 
 
 def _main(command: typer.Typer, name: str) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Names are the user's text, whatever the terminal's locale.
     try:
         command(prog_name=name)
     except CofError as error:

@@ -54,7 +54,7 @@ def plan_grid(path: Path, extra_providers: Sequence[str] = ()) -> Plan:
         hint = " A list is a cofrun config, which needs its template: -T SCRIPT." if isinstance(document, list) else ""
         raise InputError(f"{path}: a grid is an object with `program` and `parameters`.{hint}")
     grid = validate(document, problems)
-    if grid.method != "grid":
+    if grid.method.lower() != "grid":
         problems.add("method", f"{grid.method!r} is not supported. cof-sweep runs every combination: use `grid`.")
     if document.get("program") is None and not document.get("command"):
         problems.add("program", "this key, or `command`, is needed.")
