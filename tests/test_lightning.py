@@ -248,3 +248,18 @@ LightningCLI(BoringModel, BoringDataModule)
     summary = load_run("lightning_logs").summary
     assert (summary["steps"], summary["mfu_basis"]["flops"], load_run("early").summary["steps"]) == (5, 1e6, 2)
     assert summary["peak_memory_bytes"] > 0
+
+
+def test_a_subclass_may_use_any_hook():
+    calls = []
+
+    class Mine(CofTimer):
+        def on_train_batch_start(self, *args):
+            calls.append("start")
+
+        def on_train_batch_end(self, *args):
+            super().on_train_batch_end(*args)
+            calls.append("end")
+
+    train("lightning", [Mine()], steps=3)
+    assert (calls, load_run(".").summary["samples"]) == (["start", "end"] * 3, 3 * BATCH)

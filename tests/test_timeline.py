@@ -171,6 +171,8 @@ IDS = torch.tensor([[5, 6, 0, 0], [5, 6, 7, 0]])
         (({"input_ids": IDS, "attention_mask": IDS != 0}, torch.ones(2)), None, (2, 5, 8)),
         ((torch.ones(3, 2), [torch.ones(3), torch.tensor(1.0)]), None, (3, None, None)),
         (([torch.ones(3, 9, 9)] * 2, [{"boxes": torch.ones(5, 4)}] * 2), None, (None, None, None)),
+        ({"query": {"input_ids": IDS}, "answer": {"input_ids": IDS[:, :3]}}, 0, (2, 10, 14)),
+        (({"input_ids": IDS}, torch.ones(20)), 0, (None, 5, 8)),
         ("text", None, (None, None, None)),
     ],
 )

@@ -18,13 +18,14 @@ if TYPE_CHECKING:
 
 SomeDriver = TypeVar("SomeDriver", bound="Driver")
 
+# Lightning skips a hook that is not callable. Calling even an empty one costs 2 µs at every step.
+_UNUSED_HOOKS = dict.fromkeys(
+    ("on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step", "on_train_batch_end")
+)
+
 
 class CofCallback(AnyTrainerCallback):
     """Holds settings only, so it pickles into spawned workers. The modules that need torch load at the first hook."""
-
-    # Lightning skips a hook that is not callable. Calling even an empty one costs 2 µs at every step.
-    on_before_zero_grad = on_before_backward = on_after_backward = on_before_optimizer_step = None
-    on_train_batch_end = None
 
     _lightning: "LightningDriver | None" = None
     _evaluation: hf_private.Evaluation | None = None
@@ -40,9 +41,12 @@ class CofCallback(AnyTrainerCallback):
 
     def __getstate__(self) -> dict[str, Any]:
         # Lightning gives each callback its module's `log` and `log_dict`, which would drag the model along.
-        return {name: value for name, value in vars(self).items() if name not in ("_lightning", "log", "log_dict")}
+        of_the_run = ("_lightning", "log", "log_dict", "on_train_batch_start")
+        return {name: value for name, value in vars(self).items() if name not in of_the_run}
 
     def setup(self, trainer: Any, pl_module: Any, stage: Any) -> None:
+        if type(self).__module__.startswith("cofcallbacks."):  # A user's subclass may want them.
+            self.__dict__ = _UNUSED_HOOKS | vars(self)
         if _ours(trainer.callbacks)[0] is self and self._lightning is None:
             from cofcallbacks.callbacks import lightning, lightning_job
 
@@ -50,10 +54,8 @@ class CofCallback(AnyTrainerCallback):
             self._lightning = _start(
                 lightning.LightningDriver, trainer, trainer.callbacks, lambda: lightning_job.describe_job(trainer, name)
             )
-
-    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        if self._lightning:
-            self._lightning.batch_started(batch)
+            if self._lightning:
+                self._lightning.mark(self._lightning.take_batches_from, self)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: Any) -> None:
         self.on_exception(trainer, pl_module, None)

@@ -2,7 +2,7 @@
 
 import shlex
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 from cofcallbacks.errors import describe, give_up
@@ -68,13 +68,6 @@ def _one_line(recorder: Recorder) -> str:
     wall_s = recorder.timeline.last_s - recorder.timeline.started_s
     command = f"cof read {shlex.quote(str(recorder.record))} --segment {recorder.segment}"
     return f"cofcallbacks: {recorder.job.stage} took {wall_s:.2f} s. Details: {command}"
-
-
-def loader_settings(loaders: Iterable[Any]) -> dict[str, Any]:
-    """The first loader's settings, which the findings' advice refers to."""
-    loader = next(iter(loaders), None)
-    names = ("batch_size", "num_workers", "pin_memory", "persistent_workers", "prefetch_factor")
-    return {name: value for name in names if isinstance(value := getattr(loader, name, None), int)}
 
 
 def plain_values(values: Any) -> dict[str, Any]:

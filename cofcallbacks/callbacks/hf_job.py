@@ -5,6 +5,8 @@ import weakref
 from functools import partial
 from typing import Any
 
+from torch.utils.data import IterableDataset
+
 from cofcallbacks.callbacks.driver import plain_values
 from cofcallbacks.devices.cuda import device_for
 from cofcallbacks.recording.job import Job
@@ -109,6 +111,7 @@ def describe_job(trainer: Any, stage: str) -> Job:
         settings={
             "model": type(trainer.model).__name__,
             "per_device_train_batch_size": batch_size // max(1, args.n_gpu),
+            "iterable_dataset": isinstance(trainer.train_dataset, IterableDataset),
             **plain_values(settings),
         },
     )

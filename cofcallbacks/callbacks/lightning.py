@@ -14,7 +14,8 @@ import torch
 from cofcallbacks.callbacks import lightning_private as private
 from cofcallbacks.callbacks.driver import Driver, numbers
 from cofcallbacks.callbacks.lightning_actions import Actions
-from cofcallbacks.callbacks.lightning_job import training_settings
+from cofcallbacks.callbacks.lightning_job import training_loaders, training_settings
+from cofcallbacks.patching import Patches
 from cofcallbacks.recording.entry import Counts
 from cofcallbacks.recording.recorder import Recorder
 from cofcallbacks.schema import BACKWARD, CHECKPOINT, DATA, FORWARD, H2D, OPTIMIZER, OTHER, PREDICT, TEST, VALIDATION
@@ -26,6 +27,7 @@ class LightningDriver(Driver):
         self._trainer = trainer
         self._actions = Actions(self._remember_place, self.switch_off)
         self._hooks: list[Any] = []
+        self._hook_patches = Patches()
         self._batch: tuple[Counts, bool] | None = None
         self._computing = self._updated = self._saw_backward = self._fetches_itself = False
         self._every_batch_is_a_step = False
@@ -44,11 +46,16 @@ class LightningDriver(Driver):
                 stops={f"Strategy.on_{name}_end": self.timeline.idle},
             )
 
-    def batch_started(self, batch: Any) -> None:
+    def take_batches_from(self, callback: Any) -> None:
+        """Around its hook, not in it: a subclass that overrides the hook need not know that we depend on it."""
+        self._hook_patches.replace(callback, "on_train_batch_start", self._batch_started, callback.on_train_batch_start)
+
+    def _batch_started(self, hook: Callable[..., None], trainer: Any, module: Any, batch: Any, *rest: Any) -> None:
         try:
             self._batch = self.recorder.counter.count(batch)
         except Exception as error:
             self.switch_off(error)
+        hook(trainer, module, batch, *rest)
 
     def end(self, error: BaseException | None) -> None:
         if not self.active:
@@ -66,6 +73,7 @@ class LightningDriver(Driver):
 
     def close(self, error: BaseException | None = None, **how: Any) -> None:
         self._actions.use(starts={}, stops={})
+        self._hook_patches.undo()
         while self._hooks:
             self._hooks.pop().remove()
         super().close(error, **how)
@@ -135,6 +143,7 @@ class LightningDriver(Driver):
                 self._hooks.append(optimizer.register_step_post_hook(shield(after)))
 
     def _epoch_began(self) -> None:
+        self.recorder.counter.expect(training_loaders(self._trainer))  # Each epoch may have new ones.
         self.timeline.work(DATA)  # The loader's iterator is made now, and its workers start.
         self.timeline.entry.note("epoch_start", True)
 

@@ -2,12 +2,15 @@
 
 from typing import Any
 
+from torch.utils.data import IterableDataset
+
 from cofcallbacks.callbacks import lightning_private as private
-from cofcallbacks.callbacks.driver import loader_settings, plain_values
+from cofcallbacks.callbacks.driver import plain_values
 from cofcallbacks.devices.cuda import device_for
 from cofcallbacks.recording.job import Job
 from cofcallbacks.recording.scalars import Sink, to_summary_writer
 
+_LOADER_SETTINGS = ("batch_size", "num_workers", "pin_memory", "persistent_workers", "prefetch_factor")
 _SETTINGS = (
     "accumulate_grad_batches",
     "check_val_every_n_epoch",
@@ -70,17 +73,27 @@ def describe_job(trainer: Any, stage: str) -> Job:
         optimizers=lambda: trainer.optimizers,
         model_flops=model_flops,
         axis=axis,
-        settings={"model": type(module).__name__, "strategy": type(trainer.strategy).__name__},
+        settings={
+            "model": type(module).__name__,
+            "strategy": type(trainer.strategy).__name__,
+            **{f"hparams.{name}": value for name, value in plain_values(module.hparams).items()},
+        },
     )
 
 
-def training_settings(trainer: Any) -> dict[str, Any]:
+def training_loaders(trainer: Any) -> list[Any]:
     loaders = trainer.train_dataloader
     if isinstance(loaders, dict):
-        loaders = list(loaders.values())
+        return list(loaders.values())
+    return list(loaders) if isinstance(loaders, list | tuple) else [loaders]
+
+
+def training_settings(trainer: Any) -> dict[str, Any]:
+    """The first loader's settings are those that the findings' advice refers to."""
+    loader = training_loaders(trainer)[0]
     return {
-        **loader_settings(loaders if isinstance(loaders, list | tuple) else [loaders]),
+        **plain_values({name: getattr(loader, name, None) for name in _LOADER_SETTINGS}),
+        "iterable_dataset": isinstance(getattr(loader, "dataset", None), IterableDataset),
         **plain_values({name: getattr(trainer, name) for name in _SETTINGS}),
         "optimizer": ", ".join(type(optimizer).__name__ for optimizer in trainer.optimizers),
-        **{f"hparams.{name}": value for name, value in plain_values(trainer.lightning_module.hparams).items()},
     }
