@@ -13,10 +13,30 @@ _ALWAYS_SECRET = ("password", "passwd", "passphrase", "secret", "secrets", "cred
 _SECRET_WHEN_LAST = {"pass", "auth", "authorization", "pat", "cookie", "accesskey", "secretkey", "privatekey"}
 # `eos_token` and `label_key` belong to the model and its data; any other token or key is taken for a credential.
 _PLAIN_TOKENS = {"bos", "eos", "pad", "unk", "sep", "cls", "mask", "start", "end", "stop", "max", "min", "per", "image"}
-_PLAIN_KEYS = {"label", "text", "input", "output", "target", "image", "metric", "sort", "monitor", "data", "prompt"}
+_PLAIN_KEYS = {
+    "label",
+    "text",
+    "input",
+    "output",
+    "target",
+    "image",
+    "metric",
+    "sort",
+    "monitor",
+    "data",
+    "prompt",
+    "cache",
+}
+_COUNTS = {"n", "num", "max", "min"}
+# Wherever it stands in a name, as in `hf_token_read`.
+_SECRET_PAIR = re.compile(r"\b(api|access|auth|hf|hub|private|ssh) (key|token)s?\b|\w pwd$")
 _NO_VALUE = {"", "true", "false", "none", "null"}
 
-_URL_LOGIN = re.compile(r"(?<=://)[^/\s'\"]+(?=@)")
+# A login; a login whose password has a slash, which a port has too; a signature.
+_URL_SECRET = re.compile(
+    r"(?<=://)([^/\s'\"]+|[^/:\s'\"]+:(?!\d+/)[^@\s'\"]+)(?=@)|((?<=[?&]sig=)|(?<=[?&-]signature=))[^&\s'\"]+",
+    re.IGNORECASE,
+)
 _NAME = re.compile(r"(?<![\w.-])([\w.-]+)(['\"]?\s*[=:]\s*|[ \t]+)")
 _VALUE = re.compile(r"\"[^\"\n]*\"|'[^'\n]*'|(?:Bearer |Basic )?[^\s,;&'\"]+")
 # Shorter values, such as `1`, would be found all over a text.
@@ -27,7 +47,11 @@ def is_credential(name: str) -> bool:
     words = [word.lower() for word in _WORD.findall(name)]
     if not words:
         return False
-    if any(word.endswith(_ALWAYS_SECRET) for word in words) or words[-1] in _SECRET_WHEN_LAST:
+    if any(word.endswith(_ALWAYS_SECRET) for word in words) or _SECRET_PAIR.search(" ".join(words)):
+        return True
+    if words[0] in _COUNTS:
+        return False
+    if words[-1] in _SECRET_WHEN_LAST:
         return True
     before = words[-2] if len(words) > 1 else ""
     if words[-1] == "id" and before == "key":
@@ -38,10 +62,10 @@ def is_credential(name: str) -> bool:
 
 
 def mask_text(text: str, secrets: Iterable[str] = ()) -> str:
-    """Mask the given values, logins in URLs, and what follows a credential's name or flag."""
+    """Mask the given values, logins and signatures in URLs, and what follows a credential's name or flag."""
     for secret in sorted(secrets, key=len, reverse=True):
         text = text.replace(secret, MASK)
-    text = _URL_LOGIN.sub(MASK, text)
+    text = _URL_SECRET.sub(MASK, text)
     pieces, done = [], 0
     for named in _NAME.finditer(text):
         name, joint = named.groups()

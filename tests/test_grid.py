@@ -10,7 +10,7 @@ import jsonschema
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.commands import COF_SWEEP, ROOT, refused, run, write_json
+from support.commands import COF_SWEEP, ROOT, files_holding, refused, run, write_json
 
 from cofcallbacks.errors import InputError
 from cofcallbacks.sweep.axes import expand
@@ -257,3 +257,29 @@ def test_a_terminal_without_unicode_gets_escapes():
     assert run(COF_SWEEP, "grid.json", "--dry-run", env={"PYTHONIOENCODING": "ascii"}).stdout == (
         "true '--name=gr\\xf6\\xdfe'\n"
     )
+
+
+@pytest.mark.parametrize("start", [["${interpreter}", "-m", "train"], ["${interpreter}", "train"]])
+def test_without_a_program_an_id_follows_what_the_command_names(start, monkeypatch):
+    grid = Path(write_json("grid.json", {"command": [*start, "${envvar:LR}", "${args}"], "parameters": {"a": 1}}))
+    ids = set()
+    for code, lr in (("old", "1"), ("new", "1"), ("new", "2")):
+        for name in ("train", "train.py"):
+            Path(name).write_text(code)
+        monkeypatch.setenv("LR", lr)
+        ids.add(plan_grid(grid).runs[0].id)
+    assert len(ids) == 3
+
+
+def test_a_credential_from_the_environment_is_not_stored():
+    write_json("grid.json", {"command": ["true", "${envvar:HF_TOKEN}", "${args}"], "parameters": {"a": 1}})
+    run(COF_SWEEP, "grid.json", "-o", "out", env={"HF_TOKEN": "hf_sesame"})
+    assert "true '***' --a=1" in Path("out/history.cof").read_text()
+    assert files_holding("out", "sesame") == []
+
+
+def test_somebody_elses_summary_is_not_overwritten():
+    Path("summary.csv").write_text("mine")
+    write_json("grid.json", {"command": ["true", "${args}"], "parameters": {"a": 1}})
+    assert "no sweep wrote" in refused(COF_SWEEP, "grid.json", "-o", ".")
+    assert Path("summary.csv").read_text() == "mine"

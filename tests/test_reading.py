@@ -171,5 +171,7 @@ def test_export_writes_each_table_and_no_formula():
     cof("export", "cof", "--csv", "it's", "--parquet", "parquet")
     assert sorted(file.name for file in Path("it's").iterdir()) == ["spans.csv", "steps.csv"]
     assert ",'=1+1," in Path("it's/spans.csv").read_text()
+    Path("parquet/memory.parquet").touch()
+    assert "memory.parquet was there before" in cof("export", "cof", "--parquet", "parquet").stderr
     assert duckdb.sql("SELECT sum(forward_s) FROM 'parquet/steps.parquet'").fetchall() == [(1.0,)]
     assert duckdb.sql("SELECT name FROM 'parquet/spans.parquet' WHERE kind = 'timer'").fetchall() == [("=1+1",)]

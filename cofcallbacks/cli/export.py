@@ -4,7 +4,8 @@ from typing import Annotated
 import typer
 
 from cofcallbacks.cli.options import RunOrSweepPath, SegmentName, segment_choice
-from cofcallbacks.errors import CofError, InputError
+from cofcallbacks.errors import CofError, InputError, log
+from cofcallbacks.schema import TABLES
 
 
 def export(
@@ -19,8 +20,15 @@ def export(
     folders = {kind: folder for kind, folder in (("csv", csv), ("parquet", parquet)) if folder}
     if not folders:
         raise InputError("Say where to: --csv DIR or --parquet DIR.")
+    for file in filter(Path.is_file, folders.values()):
+        raise InputError(f"{file} is a file. Give a folder, which gets a file for each table.")
     tables = open_tables(path, segment_choice(segment))
     files = [file for kind, folder in folders.items() for file in tables.export(folder.absolute(), kind)]
     if not files:
         raise CofError(f"{path} has no rows to export. `cof read` says what it holds.")
     print("\n".join(map(str, files)))
+    possible = (
+        folder.absolute() / f"{table}.{kind}" for kind, folder in folders.items() for table in (*TABLES, "runs")
+    )
+    for file in (file for file in possible if file.exists() and file not in files):
+        log.warning("cof: %s was there before, and is not of this run.", file)

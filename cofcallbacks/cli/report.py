@@ -4,6 +4,7 @@ from typing import Annotated
 import typer
 
 from cofcallbacks.cli.options import RunOrSweepPath, SegmentName, segment_choice
+from cofcallbacks.errors import InputError
 
 
 def report(
@@ -16,6 +17,8 @@ def report(
     from cofcallbacks.store.paths import write_atomically
     from cofcallbacks.sweep.pages import page_of
 
+    if output.is_dir():
+        raise InputError(f"{output} is a folder. Give -o a file's name, such as {output / 'report.html'}.")
     html = render(page_of(path, segment_choice(segment)))
     output.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(output, html)

@@ -30,8 +30,8 @@ def status_of(error: BaseException) -> str:
     return "oom" if any(means_oom(describe(e)) for e in (error, error.__cause__) if e) else "failed"
 
 
-def failure_text(error: BaseException) -> dict[str, Any]:
-    secrets = known_secrets()
+def failure_text(error: BaseException, settings_secrets: set[str]) -> dict[str, Any]:
+    secrets = known_secrets() | settings_secrets
     return {
         "error": mask_text(describe(error), secrets)[:_ERROR_CHARS_MOST],
         "traceback": mask_text("".join(traceback.format_exception(error)), secrets)[-_TRACEBACK_CHARS_MOST:],

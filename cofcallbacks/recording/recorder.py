@@ -11,7 +11,7 @@ from typing import Any
 
 from cofcallbacks.devices.environment import quick_environment
 from cofcallbacks.errors import Unavailable, give_up, log
-from cofcallbacks.masking import mask
+from cofcallbacks.masking import known_secrets, mask
 from cofcallbacks.recording import current
 from cofcallbacks.recording.batches import BatchCounter
 from cofcallbacks.recording.entry import Entry
@@ -43,6 +43,7 @@ class Recorder:
         self.counter = BatchCounter(job.device, job.pad_token_id)
         self.counter.on_error = lambda error: self._note_failure("counting samples and tokens", error)
         self._outcome: dict[str, Any] = {"status": "unfinished"}
+        self._secrets: set[str] = set()
         self._probes: list[Probe] = []
         self._writer: RecordWriter | None = None
         self._events: EventFile | None = None
@@ -77,6 +78,7 @@ class Recorder:
 
     def add_settings(self, settings: dict[str, Any]) -> None:
         self.facts["settings"] = {**self.facts.get("settings", {}), **mask(settings)}
+        self._secrets |= known_secrets([], settings)
 
     def guarded(self, probe: Probe, call: Callable[[], None]) -> None:
         """Run one of a probe's methods. If it raises, the probe is switched off."""
@@ -113,7 +115,12 @@ class Recorder:
         outcome: dict[str, Any] = {"status": status or (status_of(error) if error else "completed")}
         try:
             if error is not None and outcome["status"] != "completed":
-                outcome["failure"] = {"step": step, "phase": phase, "time_s": time.time(), **failure_text(error)}
+                outcome["failure"] = {
+                    "step": step,
+                    "phase": phase,
+                    "time_s": time.time(),
+                    **failure_text(error, self._secrets),
+                }
             try:
                 timeline.finish(healthy=outcome["status"] == "completed", until_now=not abandoned)
             except Exception as device_error:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from cofcallbacks.errors import suggest
+from cofcallbacks.masking import is_credential
 from cofcallbacks.sweep.axes import Configuration
 from cofcallbacks.sweep.source import Problems
 
@@ -43,6 +44,14 @@ _LISTS: dict[str, Callable[[Configuration], list[str]]] = {
 
 def _macros(item: str) -> list[str]:
     return [name for escaped, name in _MACRO.findall(item) if not escaped]
+
+
+def variables(template: Sequence[str]) -> dict[str, str]:
+    """What `${envvar:NAME}` brings into the command, and so into a run's id. A new credential changes no result."""
+    names = (
+        macro.removeprefix("envvar:") for item in template for macro in _macros(item) if macro.startswith("envvar:")
+    )
+    return {f"${name}": os.environ.get(name, "") for name in names if not is_credential(name)}
 
 
 def check(template: Sequence[str], names: Collection[str], has_program: bool, problems: Problems) -> None:

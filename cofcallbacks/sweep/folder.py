@@ -1,6 +1,8 @@
 """A sweep's folder. docs/sweep.md describes the layout."""
 
 import fcntl
+import functools
+import os
 import shlex
 import time
 from collections.abc import Iterator
@@ -37,6 +39,8 @@ def task_file(run: Path, name: str, task: int) -> Path:
 @contextmanager
 def sole_launcher(folder: Path) -> Iterator[None]:
     """The kernel drops the lock when its holder dies, so none is ever stale."""
+    if (folder / SUMMARY).exists() and not is_sweep(folder):
+        raise InputError(f"{folder} holds a {SUMMARY} that no sweep wrote. Choose another folder with -o.")
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock = (folder / ".lock").open("w")
@@ -71,8 +75,14 @@ def is_sweep(folder: Path) -> bool:
     return (folder / MANIFEST).is_file()
 
 
+@functools.cache
+def _inherited_secrets() -> set[str]:
+    """`${envvar:NAME}` may put these anywhere in a command."""
+    return known_secrets([], os.environ)
+
+
 def shown_command(spec: RunSpec) -> list[str]:
-    return mask_command(spec.command, known_secrets([], spec.parameters | spec.env))
+    return mask_command(spec.command, known_secrets([], spec.parameters | spec.env) | _inherited_secrets())
 
 
 def prepare_run(run: Path, spec: RunSpec) -> None:

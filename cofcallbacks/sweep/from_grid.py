@@ -1,6 +1,7 @@
 """Checks a grid file, and plans its runs."""
 
 import difflib
+import itertools
 import os
 import shutil
 from collections.abc import Sequence
@@ -15,14 +16,21 @@ from cofcallbacks.sweep.plan import Plan, RunSpec, configuration_id, digest_of_f
 from cofcallbacks.sweep.source import Problems, read_source
 
 
+def _module_files(folder: Path, name: str) -> list[str]:
+    stem = name.replace(".", "/")
+    return [str(file) for file in (folder / f"{stem}.py", folder / stem / "__main__.py") if file.is_file()]
+
+
 def _program_files(grid: Grid, template: Sequence[str], folder: Path, problems: Problems) -> list[str]:
     """The files whose change makes old results stale: the program, or else the scripts that the command names."""
     if grid.program is None:
-        return [str(folder / item) for item in template if item.endswith((".py", ".sh")) and (folder / item).is_file()]
+        scripts = [item for index, item in enumerate(template) if index < 2 or item.endswith((".py", ".sh"))]
+        modules = [name for flag, name in itertools.pairwise(template) if flag == "-m"]
+        files = [str(folder / item) for item in scripts if (folder / item).is_file()]
+        return files + [file for name in modules for file in _module_files(folder, name)]
     program = folder / grid.program
     if "-m" in template and not program.is_file():  # W&B's way to name a module.
-        module = folder.joinpath(*grid.program.split("."))
-        return [str(file) for file in (module.with_suffix(".py"), module / "__main__.py") if file.is_file()]
+        return _module_files(folder, grid.program)
     if not program.is_file():
         near = difflib.get_close_matches(program.name, [path.name for path in program.parent.glob("*")], n=1)
         hint = f"Did you mean {near[0]!r}?" if near else "The path is relative to the grid file."
@@ -74,7 +82,12 @@ def plan_grid(path: Path, extra_providers: Sequence[str] = ()) -> Plan:
 
     env, digest = {name: str(value) for name, value in grid.env.items()}, digest_of_files(files)
     # Providers such as Valgrind change the numbers, so their runs are other runs.
-    shared = [template, env, digest, *([] if set(chosen) == set(providers.DEFAULT) else [sorted(chosen)])]
+    shared = [
+        template,
+        env | command.variables(template),
+        digest,
+        *([] if set(chosen) == set(providers.DEFAULT) else [sorted(chosen)]),
+    ]
     firsts: dict[str, RunSpec] = {}
     for parameters in axes.expand(all_axes, grid.exclude, grid.include)[: grid.run_cap]:
         name, line = configuration_id(parameters, *shared), command.build(template, grid.program, parameters)
