@@ -200,3 +200,27 @@ def test_throttling(nvml):
     (finding,) = loop.finish().summary["findings"]
     assert (finding["kind"], finding["advice"]) == ("throttled", "Check its cooling.")
     assert "990 of 1980 MHz" in finding["evidence"]
+
+
+def test_a_slow_hook_between_epochs():
+    loop = Loop().steps(20, forward=0.05)
+    loop.span("other", 4)
+    (finding,) = loop.finish().summary["findings"]
+    assert (finding["kind"], finding["speedup"], "between or after epochs" in finding["evidence"]) == ("other", 5, True)
+
+
+def test_very_short_epochs_want_lasting_workers_and_not_more():
+    loop = Loop(settings={"num_workers": 2})
+
+    def restart():
+        loop.timeline.entry.note("epoch_start", True)
+        loop.clock.sleep(0.2)
+
+    for _ in range(20):
+        loop.steps(1, data=restart, forward=0.01).steps(1, forward=0.01)
+    assert "`persistent_workers`" in loop.finish().summary["findings"][0]["advice"]
+
+
+def test_more_workers_come_with_a_warning_for_an_iterable_dataset():
+    loop = Loop(settings={"num_workers": 0, "iterable_dataset": True}).steps(20, data=0.1)
+    assert "shards itself by worker" in loop.finish().summary["findings"][0]["advice"]

@@ -86,7 +86,7 @@ def add_energy(rows: Rows, figures: Figures) -> None:
     partial = sorted(wanted - {device["device"] for device in described if device["whole"]})
     reason = rows.unmeasured("energy")
     if not reason and not wanted:
-        reason = "CofEnergy was not among the callbacks"
+        reason = rows.absent("CofEnergy")
     if not reason and rows.segment.missing_ranks:
         reason = "some ranks wrote nothing"
     if not reason and (figures["wall_s"] or 0) < _SHORTEST_S:

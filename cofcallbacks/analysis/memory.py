@@ -11,7 +11,7 @@ SPLIT = ("parameters", "gradients", "optimizer", "activations")
 def add_memory(rows: Rows, figures: Figures, failed_rank: int | None) -> None:
     by_rank = {rank: status["memory"] for rank, status in rows.segment.statuses.items() if "memory" in status}
     if not by_rank or (samples := rows.memory).empty:
-        figures.lack(rows.unmeasured("memory") or "CofMem was not among the callbacks", "peak_memory_bytes", "memory")
+        figures.lack(rows.unmeasured("memory") or rows.absent("CofMem"), "peak_memory_bytes", "memory")
         return
     worst = max(by_rank, key=lambda rank: by_rank[rank]["peak_bytes"] or 0)
     peak_bytes = by_rank[worst]["peak_bytes"]

@@ -83,6 +83,9 @@ class Rows:
         """What the lowest rank that knows it has recorded."""
         return next((status[name] for status in self.segment.statuses.values() if name in status), None)
 
+    def absent(self, callback: str) -> str:
+        return f"{callback} was not among the callbacks" if self.segment.statuses else "no trainer was recorded"
+
     def unmeasured(self, name: str) -> str | None:
         reasons = (status.get("unmeasured", {}).get(name) for status in self.segment.statuses.values())
         return next(filter(None, reasons), None)

@@ -12,7 +12,7 @@ from cofcallbacks.schema import BACKWARD, FORWARD, FORWARD_BACKWARD, H2D, OTHER,
 NO_STEPS = "no step was recorded"
 NO_STEADY_STEPS = "no step was left after the warm-up and the profiled steps"
 _UNCOUNTED = {
-    "samples": "a batch's tensors had no common length; pass CofTimer(count_samples=...)",
+    "samples": "a batch's tensors shared no length that fits the batch_size; pass CofTimer(count_samples=...)",
     "tokens": "a batch had no input_ids with an attention_mask; pass CofTimer(count_tokens=...)",
 }
 
@@ -94,7 +94,7 @@ def _add_mfu(rows: Rows, figures: Figures, no_steady: str | None) -> None:
     flops, steady = rows.fact("flops"), rows.steady
     figures.values["mfu_basis"] = flops
     if no_steady or not flops:
-        figures.lack(no_steady or rows.unmeasured("mfu") or "CofTimer was not among the callbacks", "mfu")
+        figures.lack(no_steady or rows.unmeasured("mfu") or rows.absent("CofTimer"), "mfu")
         return
     units = len(steady) if flops["per"] == "steps" else steady[flops["per"]].sum(skipna=False)
     mfu = float(np.float64(units) * flops["flops"] / flops["peak_flops"] / max(steady["step_s"].sum(), 1e-12))

@@ -49,6 +49,10 @@ class Words:
         name, value = self.pick(lightning, transformers), self.value(lightning, transformers)
         return f"`{name}`" if value is None else f"`{name}` (now {value})"
 
+    def lasting_workers(self) -> str:
+        setting = self.setting("persistent_workers", "dataloader_persistent_workers")
+        return f"Keep workers alive between epochs with {setting}, or make epochs longer."
+
     def smaller_batches(self) -> str:
         batch = self.setting("batch_size", "per_device_train_batch_size")
         accumulation = self.setting("accumulate_grad_batches", "gradient_accumulation_steps")

@@ -43,6 +43,8 @@ def failure_place(summary: Summary) -> str:
     verb = {"oom": "Out of memory", "interrupted": "Interrupted"}.get(summary["status"], "Failed")
     if failure["rank"] is None:
         return verb
+    if failure["traceback"] is None:  # It was killed, and this is where it stood when it last wrote.
+        verb += ", last seen"
     return f"{verb} on rank {failure['rank']}, at step {failure['step']}, in {failure['phase']}"
 
 

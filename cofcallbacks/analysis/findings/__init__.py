@@ -11,6 +11,7 @@ _RULES = (
     waits.slow_input,
     waits.slow_validation,
     waits.slow_checkpoint,
+    waits.slow_other,
     steps.stall,
     steps.slowdown,
     steps.padding,
@@ -21,7 +22,7 @@ _RULES = (
     device.launch_bound,
     device.throttled,
 )
-_STRAGGLER_SYMPTOMS = ("straggler", "input", "stall", "communication")
+_STRAGGLER_SYMPTOMS = ("straggler", "input", "stall", "communication", "other")
 # Where a finding without a speed-up stands among those with one. A leak ends the run, so it leads.
 _AS_BAD_AS = {"memory_leak": math.inf, "launch_bound": 1.3, "memory_pressure": 1.1}
 

@@ -21,8 +21,7 @@ def _stall_cause(case: Case, stalls: pd.DataFrame) -> tuple[str, str]:
     if stalls.loc[stalls["compiled"], "excess_s"].sum() > half_s:
         return "a recompile", "Pad to a few fixed shapes, or compile with dynamic=True. TORCH_LOGS=recompiles says why."
     if phase == "data" and stalls.loc[stalls["epoch_start"], "excess_s"].sum() > half_s:
-        setting = case.words.setting("persistent_workers", "dataloader_persistent_workers")
-        return "the loader's restart", f"Keep workers alive between epochs with {setting}, or make epochs longer."
+        return "the loader's restart", case.words.lasting_workers()
     return f"the {phase} phase", f"Look at what {phase} does at those steps. `cof report` shows each one."
 
 

@@ -2,20 +2,15 @@
 
 from cofcallbacks.analysis.findings.case import LOST_LEAST_S, Case, Finding
 from cofcallbacks.analysis.wording import duration
-from cofcallbacks.schema import CHECKPOINT, DATA, VALIDATION
+from cofcallbacks.schema import CHECKPOINT, DATA, OTHER, VALIDATION
 
 
-def slow_input(case: Case) -> Finding | None:
-    usual, words = case.usual, case.words
-    if usual.empty or not case.phases_are_true:
-        return None
-    wait_s, step_s, lost_s = usual["data_s"].mean(), usual["step_s"].mean(), case.over_the_run_s(DATA)
-    if not (wait_s >= 0.002 and wait_s >= 0.15 * step_s and lost_s >= LOST_LEAST_S / 2):
-        return None
-    name, workers = (
-        words.pick("num_workers", "dataloader_num_workers"),
-        words.value("num_workers", "dataloader_num_workers"),
-    )
+def _input_advice(case: Case) -> str:
+    names = ("num_workers", "dataloader_num_workers")
+    name, workers, usual = case.words.pick(*names), case.words.value(*names), case.usual
+    at_restarts = usual.loc[usual["epoch_start"], "data_s"].sum() / usual["data_s"].sum()
+    if workers and at_restarts > 0.8 and not case.words.value("persistent_workers", "dataloader_persistent_workers"):
+        return case.words.lasting_workers()
     if workers == 0:
         advice = f"`{name}` is 0, so batches are made between steps. Raise it, to 4 for a start."
     elif workers:
@@ -25,8 +20,20 @@ def slow_input(case: Case) -> Finding | None:
         )
     else:
         advice = "Load in worker processes, or prepare the samples beforehand."
+    if case.summary["settings"].get("iterable_dataset"):
+        advice += " First make sure that the IterableDataset shards itself by worker, or each will repeat its samples."
+    return advice
+
+
+def slow_input(case: Case) -> Finding | None:
+    usual = case.usual
+    if usual.empty or not case.phases_are_true:
+        return None
+    wait_s, step_s, lost_s = usual["data_s"].mean(), usual["step_s"].mean(), case.over_the_run_s(DATA)
+    if not (wait_s >= 0.002 and wait_s >= 0.15 * step_s and lost_s >= LOST_LEAST_S / 2):
+        return None
     evidence = f"A step waits {duration(wait_s)} for data, {wait_s / step_s:.0%} of its {duration(step_s)}."
-    return Finding("input", None, case.speedup(lost_s), evidence, advice)
+    return Finding("input", None, case.speedup(lost_s), evidence, _input_advice(case))
 
 
 def _large_share(case: Case, phase: str, share_least: float, advice: str) -> Finding | None:
@@ -57,3 +64,16 @@ def slow_checkpoint(case: Case) -> Finding | None:
         "or save less with `save_only_model`.",
     )
     return _large_share(case, CHECKPOINT, 0.15, advice)
+
+
+def slow_other(case: Case) -> Finding | None:
+    spans = case.rows.phase_spans
+    between_s = spans.loc[spans["name"] == OTHER, "duration_s"].sum() / max(1, len(case.rows.segment.statuses))
+    within_s = case.over_the_run_s(OTHER)
+    lost_s = float(between_s + within_s)
+    # The floor for a step keeps out the trainer's own bookkeeping, which is most of a tiny model's time.
+    if not case.phases_are_true or lost_s < max(2.0, 0.3 * case.wall_s, 0.02 * case.summary["steps"]):
+        return None
+    evidence = f"Logging, callbacks and hooks took {duration(lost_s)}, {lost_s / case.wall_s:.0%} of the run"
+    evidence += f", most of it {'within steps' if within_s > between_s else 'between or after epochs'}."
+    return Finding(OTHER, None, case.speedup(lost_s), evidence, 'Find the slow one with `with coftimer("name"):`.')
