@@ -96,13 +96,13 @@ def test_resets_on_the_host_see_a_tensor_that_is_freed_within_its_phase():
     assert peaks["forward"] - peaks["backward"] == approx(128 * MIB, abs=16 * MIB)
 
 
-@pytest.mark.parametrize(("step_s", "spacing"), [(0.02, 10), (0.001, 50)])
+@pytest.mark.parametrize(("step_s", "spacing"), [(0.02, 10), (0.001, 100)])
 def test_samples_thin_out_but_a_leak_shows_within_100_steps(step_s, spacing):
     samples = Loop(CofMem()).steps(1000, forward=step_s).finish().table("memory")
     assert len(samples) < 200
     resting = set(samples.query("resting == True")["step"])
     assert set(range(10, 100, 10)) <= resting
-    assert sorted(resting & set(range(610, 700))) == list(range(600 + spacing, 700, spacing))
+    assert sorted(resting & set(range(610, 701))) == list(range(600 + spacing, 701, spacing))
 
 
 def test_without_mallinfo2_ma_is_the_resident_size(monkeypatch):

@@ -54,20 +54,20 @@ class _Source:
 def _counts(batch: Any, source: _Source, pad_token_id: int | None) -> Counts:
     """The samples are the length that all parts share. Where they disagree, any choice would be a guess."""
     sizes: set[int | None] = set()
-    texts, waiting = [], [(batch, 0)]
-    for item, depth in waiting:
-        if isinstance(item, Tensor):
-            if shape := item.shape:
-                sizes.add(shape[0])
-        elif depth == _DEPTH_MOST:
-            continue
-        elif isinstance(item, (dict, Mapping)):  # Asking an abstract class is slow, and most mappings are dicts.
-            if "input_ids" in item and (text := _text_counts(item, pad_token_id)):
-                texts.append(text)
-            else:
-                waiting += [(inner, depth + 1) for inner in item.values()]
-        elif isinstance(item, (list, tuple)):
-            waiting += [(inner, depth + 1) for inner in item]
+    texts, level, depth = [], [batch], 0
+    while level and depth <= _DEPTH_MOST:
+        items, level, depth = level, [], depth + 1
+        for item in items:
+            if isinstance(item, (list, tuple)):
+                level += item
+            elif isinstance(item, Tensor):
+                if shape := item.shape:
+                    sizes.add(shape[0])
+            elif isinstance(item, (dict, Mapping)):
+                if "input_ids" in item and (text := _text_counts(item, pad_token_id)):
+                    texts.append(text)
+                else:
+                    level += item.values()
     if not texts:
         samples = sizes.pop() if len(sizes) == 1 else getattr(batch, "num_graphs", None)
         return (samples if isinstance(samples, int) and source.could_give(samples) else None), None, None

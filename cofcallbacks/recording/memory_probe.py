@@ -18,9 +18,9 @@ FIRST_STEPS = 3
 FULL_INTERVAL_STEPS = 100
 # Between them, one sample at the start of a step shows the trend.
 RESTING_INTERVAL_STEPS = 10
-# A sample costs some hundred µs. After the first full interval, steps this fast get samples five times further apart.
+# A sample costs some hundred µs. After the first full interval, steps this fast get these two intervals instead.
 _FAST_STEP_S = 0.01
-_FAST_SPACING = 5
+_FAST_INTERVALS_STEPS = (5000, 100)
 _MM_TAG = "cof_memory/MM_gib"
 
 
@@ -85,12 +85,11 @@ class MemoryProbe(Probe):
         steps = step - self._first_step
         is_fast = steps >= FULL_INTERVAL_STEPS and now_s - self._woken_s < _FAST_STEP_S * (step - self._woken_step)
         self._woken_step, self._woken_s = step, now_s
-        spacing = _FAST_SPACING if is_fast else 1
+        full_steps, resting_steps = _FAST_INTERVALS_STEPS if is_fast else (FULL_INTERVAL_STEPS, RESTING_INTERVAL_STEPS)
         if self.watching and self.memory.source != "cuda":
             self._follow_counter(self.memory.peak_bytes())  # So that a killed run has a peak too.
         self.sample(OTHER, resting=True, follows_a_sample=self.watching)
-        self.watching = self._resets or steps < FIRST_STEPS or step % (spacing * FULL_INTERVAL_STEPS) == 0
-        resting_steps = spacing * RESTING_INTERVAL_STEPS
+        self.watching = self._resets or steps < FIRST_STEPS or step % full_steps == 0
         self.wake_step = step + 1 if self.watching else step - step % resting_steps + resting_steps
 
     def boundary(self, ended: str, entering: str) -> None:
