@@ -10,7 +10,7 @@ from cofcallbacks.recording.memory_split import static_split
 from cofcallbacks.recording.probe import Probe
 from cofcallbacks.recording.recorder import Recorder
 from cofcallbacks.recording.scalars import Scalars, Window
-from cofcallbacks.schema import BACKWARD, FORWARD, GIB, OPTIMIZER, OTHER
+from cofcallbacks.schema import BACKWARD, FORWARD, GIB, MIB, OPTIMIZER, OTHER
 from cofcallbacks.store import paths
 
 # The first steps, and then one in so many, are sampled at every boundary.
@@ -51,7 +51,7 @@ class MemoryProbe(Probe):
         self._first_step: int | None = None
         self._woken_step, self._woken_s = 0, 0.0
         self._facts: dict[str, Any] = {}
-        self._highest_ma_bytes = 0
+        self._highest_ma_bytes = self._blamed_ma_bytes = 0
         self._peak_bytes: int | None = None
         self._forward_from_bytes: int | None = None
         self._latest: Scalars = {}
@@ -124,9 +124,11 @@ class MemoryProbe(Probe):
         if reading.peak_bytes is not None:
             # Our own running maximum, so that somebody else's reset does not lower it.
             return max(reading.peak_bytes, self._peak_bytes or 0, self._inherited_bytes)
-        if reading.ma_bytes > self._highest_ma_bytes:
-            self._highest_ma_bytes = reading.ma_bytes
+        # Python's own small objects move the heap in every phase, so it takes a real rise to name one.
+        if reading.ma_bytes > self._blamed_ma_bytes + MIB:
+            self._blamed_ma_bytes = reading.ma_bytes
             self._blame(phase)
+        self._highest_ma_bytes = max(self._highest_ma_bytes, reading.ma_bytes)
         return self._highest_ma_bytes
 
     def scalars(self, window: Window) -> Scalars:
