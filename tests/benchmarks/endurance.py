@@ -73,7 +73,7 @@ def main():
         moments = random.Random(0)
         lost_s = [kill_trial(Path(folder, f"killed-{trial}"), moments.uniform(0, 2)) for trial in range(100)]
         print(f"kill -9: all {len(lost_s)} records open; at most {max(lost_s):.2f} s lost")
-        sys.exit(max(lost_s) > 1)
+        sys.exit(bool(max(lost_s) > 1))
 
 
 if __name__ == "__main__":
