@@ -146,6 +146,15 @@ def test_a_stopped_launcher_leaves_nothing_running_and_resumes(stop, exit_status
     assert all(map(is_gone, [Path("stubborn").read_text(), *(call["pid"] for call in calls())]))
 
 
+@pytest.mark.parametrize(("supervisor_too", "status"), [(True, "interrupted"), (False, "failed")])
+def test_a_signal_that_reaches_the_command_first(supervisor_too, status):
+    """As under scancel. A run that only somebody else stopped has failed."""
+    late = "(trap '' TERM; sleep 0.3; kill -TERM $PPID) &" if supervisor_too else ""
+    command = ["sh", "-c", f"{late} sleep 0.1; kill -TERM $$", "${args}"]
+    run(COF_SWEEP, write_json("grid.json", {"command": command, "parameters": {"mode": "a"}}), status=1)
+    assert statuses() == {"a": status}
+
+
 def test_what_a_finished_run_leaves_behind_is_ended():
     run(COF_SWEEP, grid({"mode": "leave"}))
     assert is_gone(Path("stubborn").read_text())

@@ -22,6 +22,7 @@ from cofcallbacks.sweep.plan import RunSpec, digest_of_files
 
 _STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _OOM_SEARCH_LINES = 5
+_LATE_SIGNAL_S = 2.0
 
 
 def start(spec: RunSpec, run: Path, env: dict[str, str], task: int = 0) -> "subprocess.Popen[bytes]":
@@ -84,7 +85,10 @@ def _run(spec: RunSpec, run: Path, task: int, parent: int) -> dict[str, Any]:
     ranks = read_segment(run, outcome["segment"]).statuses.values()
     said = [rank["status"] for rank in ranks if rank["status"] != "unfinished"]
     status = stop or max([outcome["status"], *said], key=STATUSES.index)
-    if not stop and status == "interrupted":
+    # Slurm signals all of a job's processes, and the command may be gone before the signal reaches us.
+    if not stop and status != "completed" and signal.sigtimedwait(_STOPS, _LATE_SIGNAL_S * (status == "interrupted")):
+        status = "interrupted"
+    elif not stop and status == "interrupted":
         status = "failed"  # Not by us, so a resume would not know better than to run it for ever.
     reason = outcome["error"] or (None if status == "completed" else "the trainer stopped on an error")
     result = {key: outcome[key] for key in ("exit_code", "duration_s", "segment")}
