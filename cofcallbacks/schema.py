@@ -1,7 +1,7 @@
 """The record's vocabulary: phases, statuses, tables and the format version."""
 
 VERSION = "0.1.0"
-FORMAT = 1
+FORMAT = 2
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 
@@ -39,10 +39,14 @@ TABLES: dict[str, dict[str, str]] = {
         **_columns(_INT, "micro_batches samples tokens padded_tokens"),
         **{f"{clock}{name}_s": _FLOAT for clock in ("", "host_") for name in ("step", *STEP_PHASES)},
         **{f"lag_{name}_s": _FLOAT for name in (DATA, FORWARD, BACKWARD, OPTIMIZER)},
-        "gc_s": _FLOAT,
+        **_columns(_FLOAT, "gc_s own_s"),
         **_columns(_FLAG, "epoch_start compiled profiled"),
     },
-    "spans": {"step": _INT, **_columns(_TEXT, "kind name"), **_columns(_FLOAT, "start_s duration_s host_duration_s")},
+    "spans": {
+        "step": _INT,
+        **_columns(_TEXT, "kind name"),
+        **_columns(_FLOAT, "start_s duration_s host_duration_s own_s"),
+    },
     "memory": {
         "step": _INT,
         "start_s": _FLOAT,

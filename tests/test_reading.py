@@ -66,7 +66,7 @@ def test_a_wrong_place_or_name_gets_the_choices():
 
 def test_a_newer_format_and_a_damaged_file_are_named():
     record()
-    Path("cof/segment-1/manifest.json").write_text('{"format": 2}')
+    Path("cof/segment-1/manifest.json").write_text('{"format": 3}')
     with pytest.raises(InputError, match="Upgrade cofcallbacks"):
         load_run("cof")
     Path("cof/segment-1/manifest.json").write_text("{")

@@ -18,7 +18,7 @@ def summarise(rows: Rows, segments: int, with_findings: bool = True) -> dict[str
     segment, figures = rows.segment, Figures()
     manifest, failure = segment.manifest, failure_of(segment)
     figures.values |= {
-        "format": FORMAT,
+        "format": manifest.get("format", FORMAT),
         "segments": segments,
         "segment": segment.number,
         "framework": manifest.get("framework"),

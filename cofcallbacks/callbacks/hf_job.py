@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
+from cofcallbacks.callbacks import hf_work
 from cofcallbacks.callbacks.driver import plain_values
 from cofcallbacks.devices.cuda import device_for
 from cofcallbacks.recording.job import Job
@@ -66,29 +67,8 @@ def _sinks(trainer: Any, stage: str) -> list[Sink]:
     return sinks
 
 
-def _pad_token_id(trainer: Any) -> int | None:
-    tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
-    pad_id = getattr(tokenizer, "pad_token_id", None)
-    # Where the end-of-text token doubles as padding, it is real in a batch that has no mask.
-    return pad_id if pad_id != getattr(tokenizer, "eos_token_id", None) else None
-
-
-def _model_flops(trainer: Any) -> tuple[str, float] | None:
-    """Six per parameter and token, as the Trainer reckons. That holds only for one stack with every weight trained."""
-    model = trainer.model
-    if getattr(model, "main_input_name", None) != "input_ids" or not hasattr(model, "num_parameters"):
-        return None
-    parameters = model.num_parameters(exclude_embeddings=True)
-    if parameters != model.num_parameters(only_trainable=True, exclude_embeddings=True):
-        return None
-    if getattr(model.config, "is_encoder_decoder", False) or any("expert" in n for n, _ in model.named_parameters()):
-        return None
-    return "padded_tokens", 6.0 * parameters
-
-
 def describe_job(trainer: Any, stage: str) -> Job:
     args, ref = trainer.args, weakref.ref(trainer)
-    sharing = [getattr(trainer, name, lambda: 1)() for name in ("get_tp_size", "get_cp_size", "get_sp_size")]
     logs_by_steps = args.logging_strategy == "steps"
     settings = {name: getattr(value := getattr(args, name, None), "value", value) for name in _SETTINGS}
     batch_size = trainer.state.train_batch_size or args.train_batch_size  # auto_find_batch_size lowers the first.
@@ -100,13 +80,13 @@ def describe_job(trainer: Any, stage: str) -> Job:
         default_record=f"{args.output_dir}/cof",
         rank=args.process_index,
         ranks=args.world_size,
-        data_ranks=max(1, args.world_size // (sharing[0] * sharing[1] * sharing[2])),
+        data_ranks=hf_work.data_ranks(trainer),
         logging_steps=int(trainer.state.logging_steps) if logs_by_steps else 0,
         sinks=_sinks(trainer, stage),
-        pad_token_id=_pad_token_id(trainer),
+        counter=lambda device: hf_work.counter(ref(), device),
         model=lambda: getattr(ref(), "model", None),
         optimizers=lambda: [getattr(ref(), "optimizer", None)],
-        model_flops=lambda: _model_flops(ref()),
+        model_flops=lambda: hf_work.model_flops(ref()),
         axis=lambda: trainer.state.global_step if (trainer := ref()) else 0,
         settings={
             "model": type(trainer.model).__name__,

@@ -14,7 +14,8 @@ import torch
 from cofcallbacks.callbacks import lightning_private as private
 from cofcallbacks.callbacks.driver import Driver, numbers
 from cofcallbacks.callbacks.lightning_actions import Actions
-from cofcallbacks.callbacks.lightning_job import training_loaders, training_settings
+from cofcallbacks.callbacks.lightning_job import training_settings
+from cofcallbacks.callbacks.lightning_work import training_loaders
 from cofcallbacks.patching import Patches
 from cofcallbacks.recording.entry import Counts
 from cofcallbacks.recording.recorder import Recorder

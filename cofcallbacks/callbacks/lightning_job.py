@@ -5,6 +5,7 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from cofcallbacks.callbacks import lightning_private as private
+from cofcallbacks.callbacks import lightning_work
 from cofcallbacks.callbacks.driver import plain_values
 from cofcallbacks.devices.cuda import device_for
 from cofcallbacks.recording.job import Job
@@ -49,10 +50,6 @@ def describe_job(trainer: Any, stage: str) -> Job:
     module, device = trainer.lightning_module, trainer.strategy.root_device
     sampling = getattr(trainer.strategy, "distributed_sampler_kwargs", None) or {}
 
-    def model_flops() -> tuple[str, float] | None:
-        flops = getattr(module, "flops_per_batch", None)  # The attribute that ThroughputMonitor reads.
-        return ("micro_batches", float(flops)) if flops else None
-
     def axis() -> int:
         # Between steps the counter already points at the next one. A validation logs at the counter itself.
         step = private.logger_step(trainer)
@@ -71,7 +68,8 @@ def describe_job(trainer: Any, stage: str) -> Job:
         sinks=[_sink(logger) for logger in trainer.loggers],
         model=lambda: module,
         optimizers=lambda: trainer.optimizers,
-        model_flops=model_flops,
+        model_flops=lambda: lightning_work.model_flops(trainer),
+        counter=lambda device: lightning_work.counter(trainer, device),
         axis=axis,
         settings={
             "model": type(module).__name__,
@@ -81,16 +79,9 @@ def describe_job(trainer: Any, stage: str) -> Job:
     )
 
 
-def training_loaders(trainer: Any) -> list[Any]:
-    loaders = trainer.train_dataloader
-    if isinstance(loaders, dict):
-        return list(loaders.values())
-    return list(loaders) if isinstance(loaders, list | tuple) else [loaders]
-
-
 def training_settings(trainer: Any) -> dict[str, Any]:
     """The first loader's settings are those that the findings' advice refers to."""
-    loader = training_loaders(trainer)[0]
+    loader = lightning_work.training_loaders(trainer)[0]
     return {
         **plain_values({name: getattr(loader, name, None) for name in _LOADER_SETTINGS}),
         "iterable_dataset": isinstance(getattr(loader, "dataset", None), IterableDataset),

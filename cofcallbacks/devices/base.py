@@ -30,6 +30,11 @@ class Device:
         self.now_s = now_s
         self.kind = kind
 
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Of each device that this process trains on. DataParallel and a `device_map` use several."""
+        return (self.name,)
+
     def events(self) -> Events | None:
         return None
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from cofcallbacks.devices.base import Device
+from cofcallbacks.recording.batches import BatchCounter
 from cofcallbacks.recording.scalars import Sink
 
 
@@ -24,7 +25,7 @@ class Job:
     data_ranks: int = 1
     logging_steps: int = 50
     sinks: Sequence[Sink] = ()
-    pad_token_id: int | None = None
+    counter: Callable[[Device], BatchCounter] = lambda device: BatchCounter(device, None)
     model: Callable[[], Any] = lambda: None
     optimizers: Callable[[], Sequence[Any]] = tuple
     # The unit that the model's own estimate is per, and the estimate.

@@ -13,7 +13,6 @@ from cofcallbacks.devices.environment import quick_environment
 from cofcallbacks.errors import Unavailable, give_up, log
 from cofcallbacks.masking import known_secrets, mask
 from cofcallbacks.recording import current
-from cofcallbacks.recording.batches import BatchCounter
 from cofcallbacks.recording.entry import Entry
 from cofcallbacks.recording.failure import failure_text, status_of
 from cofcallbacks.recording.job import Job
@@ -40,7 +39,7 @@ class Recorder:
         self.window = Window()
         # Called at the end, for timers placed by hand whose events were not yet done.
         self.drains: set[Callable[[], None]] = set()
-        self.counter = BatchCounter(job.device, job.pad_token_id)
+        self.counter = job.counter(job.device)
         self.counter.on_error = lambda error: self._note_failure("counting samples and tokens", error)
         self._outcome: dict[str, Any] = {"status": "unfinished"}
         self._secrets: set[str] = set()

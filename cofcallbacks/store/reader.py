@@ -46,7 +46,7 @@ def _launcher_dirs(segment_path: Path) -> list[Path]:
 def read_segment(record: Path, number: int) -> Segment:
     path = paths.segment_dir(record, number)
     manifest = paths.read_json(path / paths.MANIFEST)
-    if manifest.get("format", FORMAT) != FORMAT:
+    if manifest.get("format", FORMAT) not in range(1, FORMAT + 1):
         raise InputError(
             f"{path} has format {manifest['format']}, and this cofcallbacks reads up to {FORMAT}. Upgrade cofcallbacks."
         )

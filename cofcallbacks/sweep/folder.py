@@ -66,7 +66,7 @@ def write_manifest(folder: Path, plan: Plan) -> None:
 
 def read_manifest(folder: Path) -> dict[str, Any]:
     manifest = paths.read_json(folder / MANIFEST)
-    if manifest.get("format", FORMAT) != FORMAT:
+    if manifest.get("format", FORMAT) not in range(1, FORMAT + 1):
         raise InputError(f"{folder} has format {manifest['format']}, newer than this cofcallbacks reads. Upgrade it.")
     return manifest
 
