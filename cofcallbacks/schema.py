@@ -59,7 +59,7 @@ TABLES: dict[str, dict[str, str]] = {
         **_columns(_TEXT, "device kind method"),
         "shared": _FLAG,
         **_columns(_FLOAT, "start_s duration_s energy_j power_integral_j utilization temperature_c"),
-        **_columns(_FLOAT, "sm_clock_mhz sm_clock_max_mhz"),
+        **_columns(_FLOAT, "sm_clock_mhz sm_clock_max_mhz power_limit_w default_power_limit_w"),
         "throttle": _TEXT,
     },
     "ops": {"name": _TEXT, "calls": _INT, **_columns(_FLOAT, "self_cpu_s total_cpu_s self_device_s")},
