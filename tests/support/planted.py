@@ -5,6 +5,7 @@ Each framework is imported only when it is used, so that a subprocess pays for o
 
 import functools
 import importlib
+import os
 import time
 from collections import Counter
 
@@ -136,6 +137,13 @@ def loader(plant, batches):
     return DataLoader(samples(BATCH * batches), BATCH, collate_fn=functools.partial(collate, plant or str))
 
 
+def no_mpi(package="lightning.pytorch"):
+    """Lightning looks for MPI last, and raises where mpi4py is installed without an MPI library."""
+    if os.environ.keys() & {"TORCHELASTIC_RUN_ID", "SLURM_NTASKS"}:
+        return []
+    return [importlib.import_module(f"{package}.plugins.environments").LightningEnvironment()]
+
+
 def lightning_trainer(callbacks, steps=-1, save_every=None, package="lightning.pytorch", **options):
     lightning = importlib.import_module(package)
     saving = [lightning.callbacks.ModelCheckpoint("saved", every_n_train_steps=save_every, save_top_k=-1)]
@@ -144,7 +152,7 @@ def lightning_trainer(callbacks, steps=-1, save_every=None, package="lightning.p
         callbacks=[*callbacks, *(saving if save_every else [])],
         max_steps=steps,
         enable_checkpointing=bool(save_every),
-        **defaults | {"default_root_dir": ".", "num_sanity_val_steps": 0} | options,
+        **defaults | {"default_root_dir": ".", "num_sanity_val_steps": 0, "plugins": no_mpi(package)} | options,
     )
 
 

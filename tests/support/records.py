@@ -1,5 +1,7 @@
 """Drives the recorder without a trainer, as an adapter would."""
 
+import time
+
 from cofcallbacks import load_run
 from cofcallbacks.recording.job import Job
 from cofcallbacks.recording.recorder import Recorder
@@ -41,4 +43,4 @@ class Loop:
         return load_run(self.record)
 
     def _do(self, work):
-        work() if callable(work) else self.clock.sleep(work)
+        work() if callable(work) else getattr(self.clock, "sleep", time.sleep)(work)
