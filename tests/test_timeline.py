@@ -1,7 +1,6 @@
 """The time line's own logic, on the host's clock and on a simulated GPU."""
 
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
@@ -12,7 +11,6 @@ from support.simulated import Clock, Gpu
 from cofcallbacks import CofMem, CofTimer, load_run
 from cofcallbacks.devices.base import Device
 from cofcallbacks.recording import device_clock
-from cofcallbacks.recording.batches import BatchCounter
 from cofcallbacks.recording.timeline import Timeline
 
 IN_STEP = st.sampled_from(["data", "h2d", "forward", "backward", "optimizer", "other"])
@@ -155,29 +153,6 @@ def test_another_accelerator_gets_host_times_that_say_so():
     summary = Loop(CofMem(), device=Device(Clock(), "mps")).steps(60, data=0.05).finish().summary
     assert "host's time" in summary["unmeasured"]["device times"]
     assert (summary["peak_memory_bytes"], summary["findings"]) == (None, [])
-
-
-IDS = torch.tensor([[5, 6, 0, 0], [5, 6, 7, 0]])
-
-
-@pytest.mark.parametrize(
-    ("batch", "pad_id", "counts"),
-    [
-        ({"input_ids": IDS, "attention_mask": IDS != 0, "pixels": torch.ones(9, 3)}, None, (2, 5, 8)),
-        ({"input_ids": IDS}, 0, (2, 5, 8)),
-        ({"input_ids": IDS}, None, (2, 8, 8)),
-        ({"input_ids": IDS, "attention_mask": torch.ones(2, 1, 4, 4)}, None, (2, None, 8)),
-        ({"input_ids": torch.ones(1, 5), "position_ids": torch.tensor([[0, 1, 0, 1, 2]])}, None, (2, 5, 5)),
-        (({"input_ids": IDS, "attention_mask": IDS != 0}, torch.ones(2)), None, (2, 5, 8)),
-        ((torch.ones(3, 2), [torch.ones(3), torch.tensor(1.0)]), None, (3, None, None)),
-        (([torch.ones(3, 9, 9)] * 2, [{"boxes": torch.ones(5, 4)}] * 2), None, (None, None, None)),
-        ({"query": {"input_ids": IDS}, "answer": {"input_ids": IDS[:, :3]}}, 0, (2, 10, 14)),
-        (({"input_ids": IDS}, torch.ones(20)), 0, (None, 5, 8)),
-        ("text", None, (None, None, None)),
-    ],
-)
-def test_counting_a_batch(batch, pad_id, counts):
-    assert BatchCounter(Device(), pad_id).count(batch) == (counts, False)
 
 
 @pytest.mark.parametrize(

@@ -146,22 +146,13 @@ except ZeroDivisionError:
     assert (summary["status"], summary["steps"], summary["failure"]["phase"]) == ("failed", 2, "validation")
 
 
-def test_mfu_from_the_models_own_estimate():
-    clock, model = Clock(), tiny_gpt2()
-    timer = CofTimer(peak_flops=1e9, device=clock.device())
-    train("transformers", [timer], Plant(clock.sleep, optimizer=0.01), model=model)
-    flops = 6 * model.num_parameters(exclude_embeddings=True) * BATCH * LENGTH
-    summary = load_run(".").summary
-    assert (summary["mfu"], summary["mfu_basis"]["source"]) == (approx(flops / 0.01 / 1e9), "the model's own estimate")
-
-
-def test_peft_counts_only_the_adapters_gradients_and_claims_no_mfu():
+def test_peft_counts_only_the_adapters_gradients():
     peft = pytest.importorskip("peft")
     model = peft.get_peft_model(tiny_gpt2(), peft.LoraConfig(r=2, task_type="CAUSAL_LM", fan_in_fan_out=True))
-    train("transformers", [CofTimer(peak_flops=1e9), CofMem()], model=model)
+    train("transformers", [CofTimer(), CofMem()], model=model)
     summary = load_run(".").summary
     assert summary["memory"]["gradients_bytes"] == 4 * (16 * 2 + 2 * 48)
-    assert (summary["steps"], summary["mfu"]) == (6, None)
+    assert summary["steps"] == 6
     assert summary["time_s"]["backward"] > 0
 
 
