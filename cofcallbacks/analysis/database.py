@@ -18,7 +18,9 @@ def connect() -> duckdb.DuckDBPyConnection:
     connection = duckdb.connect(
         config={"autoinstall_known_extensions": False, "autoload_known_extensions": False, "temp_directory": ""}
     )
-    connection.execute("SET enable_progress_bar = false")
+    # In Jupyter without ipywidgets the bar is off already, and DuckDB refuses to set it, even to false.
+    if connection.execute("SELECT current_setting('enable_progress_bar')").fetchone() != (False,):
+        connection.execute("SET enable_progress_bar = false")
     return connection
 
 
