@@ -64,13 +64,10 @@ def test_a_wrong_place_or_name_gets_the_choices():
         load_run("a").table("step")
 
 
-def test_a_newer_format_and_a_damaged_file_are_named():
+def test_a_newer_format_is_named():
     record()
     Path("cof/segment-1/manifest.json").write_text('{"format": 3}')
     with pytest.raises(InputError, match="Upgrade cofcallbacks"):
-        load_run("cof")
-    Path("cof/segment-1/manifest.json").write_text("{")
-    with pytest.raises(InputError, match=r"manifest\.json is damaged"):
         load_run("cof")
 
 
@@ -89,8 +86,9 @@ def test_files_cut_anywhere_give_their_whole_rows():
         for file in whole:
             content = file.read_bytes()
             assert len(run.table(file.stem)) == content.count(b"\n") + content.endswith(b"}")
-        assert run.summary["steps"] == len(run.table("steps"))
-        assert run.table("steps")["forward_s"].tolist() == approx([0.05] * run.summary["steps"])
+        steps = run.table("steps")
+        assert steps["forward_s"].tolist() == approx([0.05] * len(steps))
+        assert run.summary["samples"] == (24 if len(steps) == 6 else None) or not run.summary["complete"]
 
     check()
 

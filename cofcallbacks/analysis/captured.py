@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 
 from cofcallbacks.analysis.figures import Figures
+from cofcallbacks.analysis.gaps import INCOMPLETE, Gaps
 from cofcallbacks.analysis.rows import Rows
 
 _TOP = 5
@@ -74,7 +75,7 @@ _DIGESTS = {
 }
 
 
-def add_captured(rows: Rows, figures: Figures) -> None:
+def add_captured(rows: Rows, gaps: Gaps, figures: Figures) -> None:
     by_rank = [status["gpu"] for status in rows.segment.statuses.values() if status.get("gpu")]
     gpu = None
     if by_rank:
@@ -86,6 +87,9 @@ def add_captured(rows: Rows, figures: Figures) -> None:
     no_trace = rows.unmeasured("profile") or "there is no trace; add CofProfiler()"
     figures.put("gpu", gpu, "the trace holds no GPU kernel" if rows.fact("trace") else no_trace)
     digests = {name: digest(table) for name, digest in _DIGESTS.items() if len(table := rows.table(name))}
+    for name in sorted(gaps.tables.intersection(digests)):
+        del digests[name]
+        figures.unmeasured[f"captured.{name}"] = INCOMPLETE
     if "memcheck" in rows.segment.launcher.get("parsed", ()):
         digests.setdefault("memcheck", [])
     figures.values["captured"] = digests

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from cofcallbacks.analysis.figures import Figures
+from cofcallbacks.analysis.gaps import INCOMPLETE, Gaps
 from cofcallbacks.analysis.rows import Rows
 from cofcallbacks.analysis.timing import NO_STEADY_STEPS, total
 
@@ -72,7 +73,7 @@ def _add_shares(rows: Rows, figures: Figures, by_device: list[pd.DataFrame]) -> 
         figures.put(f"j_per_{count}", float(steady_j / counted) if counted else None, reason)
 
 
-def add_energy(rows: Rows, figures: Figures) -> None:
+def add_energy(rows: Rows, gaps: Gaps, figures: Figures) -> None:
     statuses = rows.segment.statuses
     by_device = {str(device): windows for device, windows in rows.table("energy").groupby("device")}
     described = [_describe(device, w, statuses.get(w["rank"].iloc[0], {})) for device, w in by_device.items()]
@@ -80,6 +81,8 @@ def add_energy(rows: Rows, figures: Figures) -> None:
     dram = [device for device in described if device["kind"] == "dram"]
     figures.values["energy_devices"] = devices
     dram_j = sum(device["energy_j"] for device in dram) if dram and all(d["whole"] for d in dram) else None
+    if rows.segment.missing_ranks or "energy" in gaps.tables:
+        dram_j = None
     figures.put("dram_energy_j", dram_j, "no DRAM sensor was read throughout")
 
     wanted = {name for status in statuses.values() for name in status.get("energy_devices", ())}
@@ -87,9 +90,9 @@ def add_energy(rows: Rows, figures: Figures) -> None:
     reason = rows.unmeasured("energy")
     if not reason and not wanted:
         reason = rows.absent("CofEnergy")
-    if not reason and rows.segment.missing_ranks:
-        reason = "some ranks wrote nothing"
-    if not reason and (figures["wall_s"] or 0) < _SHORTEST_S:
+    if not reason and (rows.segment.missing_ranks or "energy" in gaps.tables or figures["wall_s"] is None):
+        reason = INCOMPLETE
+    if not reason and figures["wall_s"] < _SHORTEST_S:
         reason = "the run took under a second, too short for the sensors"
     if not reason and partial:
         why = rows.unmeasured(f"energy of {partial[0]}") or "its sensor was not read throughout"
@@ -100,7 +103,10 @@ def add_energy(rows: Rows, figures: Figures) -> None:
     energy_j = sum(device["energy_j"] for device in devices)
     figures.values["energy_j"] = energy_j
     figures.values["power_w"] = sum(device["energy_j"] / device["covered_s"] for device in devices)
-    _add_shares(rows, figures, [by_device[device["device"]] for device in devices])
+    if gaps.in_time:
+        figures.lack(INCOMPLETE, "j_per_sample", "j_per_token", "j_per_step_estimate", "energy_j_estimate")
+    else:
+        _add_shares(rows, figures, [by_device[device["device"]] for device in devices])
     intensity = rows.fact("carbon_g_per_kwh")
     co2_g = None if intensity is None else energy_j / _J_PER_KWH * intensity
     figures.put("co2_g", co2_g, "pass CofEnergy(carbon_g_per_kwh=...)")

@@ -3,6 +3,7 @@
 from typing import Any
 
 from cofcallbacks.analysis.figures import Figures
+from cofcallbacks.analysis.gaps import INCOMPLETE
 from cofcallbacks.analysis.rows import Rows
 
 SPLIT = ("parameters", "gradients", "optimizer", "activations")
@@ -11,7 +12,8 @@ SPLIT = ("parameters", "gradients", "optimizer", "activations")
 def add_memory(rows: Rows, figures: Figures, failed_rank: int | None) -> None:
     by_rank = {rank: status["memory"] for rank, status in rows.segment.statuses.items() if "memory" in status}
     if not by_rank or (samples := rows.memory).empty:
-        figures.lack(rows.unmeasured("memory") or rows.absent("CofMem"), "peak_memory_bytes", "memory")
+        absent = "no sample of the memory can be read" if by_rank else rows.absent("CofMem")
+        figures.lack(rows.unmeasured("memory") or absent, "peak_memory_bytes", "memory")
         return
     worst = max(by_rank, key=lambda rank: by_rank[rank]["peak_bytes"] or 0)
     peak_bytes = by_rank[worst]["peak_bytes"]
@@ -19,6 +21,8 @@ def add_memory(rows: Rows, figures: Figures, failed_rank: int | None) -> None:
     if any(facts["peak_bytes"] is None for facts in by_rank.values()):
         peak_bytes = None
     reason = "the run never passed the peak that its process had reached before; CofMem(reset_peak=True) measures it"
+    if rows.segment.missing_ranks or rows.unmeasured("recording"):
+        peak_bytes, reason = None, INCOMPLETE
     figures.put("peak_memory_bytes", peak_bytes, rows.unmeasured("memory") or reason)
 
     rank = failed_rank if failed_rank in by_rank else worst

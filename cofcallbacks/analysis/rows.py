@@ -32,6 +32,7 @@ class Rows:
         self.segment = segment
         self.on_device = segment.manifest.get("clock", "host") != "host"
         self._tables: dict[str, pd.DataFrame] = {}
+        self._counts: dict[str, dict[Any, int]] = {}
 
     def table(self, name: str) -> pd.DataFrame:
         if name not in self._tables:
@@ -79,12 +80,34 @@ class Rows:
         spans = self.table("spans")
         return spans[spans["kind"] == "phase"]
 
+    @cached_property
+    def covered_s(self) -> "pd.Series[float]":
+        """By rank, the host's time that has rows."""
+        in_spans_s = self.phase_spans.groupby("rank")["host_duration_s"].sum().astype(float)
+        return self.steps.groupby("rank")["host_step_s"].sum().add(in_spans_s, fill_value=0)
+
+    def counts(self, name: str) -> dict[Any, int]:
+        """By rank, how many rows of a table's file can be read. A table that we hold anyway is not read again."""
+        if name not in self._counts:
+            if name in ("energy", "collective_times"):  # Their rows are thinned, or merged into another table.
+                table = name.replace("collective_times", "collectives")
+                rows = database._rows(table, [(self.segment, None)], name)
+                with database.connect() as connection:
+                    counts = dict(connection.execute(f"SELECT rank, count(*) FROM ({rows}) GROUP BY rank").fetchall())
+            else:
+                held = self.steps if name == "steps" else self.memory if name == "memory" else self.table(name)
+                counts = held["rank"].value_counts().to_dict()
+            self._counts[name] = counts
+        return self._counts[name]
+
     def fact(self, name: str) -> Any:
         """What the lowest rank that knows it has recorded."""
         return next((status[name] for status in self.segment.statuses.values() if name in status), None)
 
     def absent(self, callback: str) -> str:
-        return f"{callback} was not among the callbacks" if self.segment.statuses else "no trainer was recorded"
+        if self.segment.statuses:
+            return f"{callback} was not among the callbacks"
+        return "no rank's status can be read" if self.segment.ranks else "no trainer was recorded"
 
     def unmeasured(self, name: str) -> str | None:
         reasons = (status.get("unmeasured", {}).get(name) for status in self.segment.statuses.values())

@@ -1,4 +1,4 @@
-"""Puts a segment's summary together. docs/record.md lists its keys."""
+"""Puts a segment's summary together. docs/summary.md lists its keys."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ from cofcallbacks.analysis.captured import add_captured
 from cofcallbacks.analysis.energy import add_energy
 from cofcallbacks.analysis.figures import Figures
 from cofcallbacks.analysis.findings import find
+from cofcallbacks.analysis.gaps import find_gaps
 from cofcallbacks.analysis.memory import add_memory
 from cofcallbacks.analysis.oom import oom_advice
 from cofcallbacks.analysis.outcome import failure_of, status_of
@@ -17,22 +18,26 @@ from cofcallbacks.schema import FORMAT
 def summarise(rows: Rows, segments: int, with_findings: bool = True) -> dict[str, Any]:
     segment, figures = rows.segment, Figures()
     manifest, failure = segment.manifest, failure_of(segment)
+    gaps = find_gaps(rows)
     figures.values |= {
         "format": manifest.get("format", FORMAT),
         "segments": segments,
         "segment": segment.number,
         "framework": manifest.get("framework"),
         "stage": manifest.get("stage"),
-        "ranks": manifest.get("ranks", len(segment.statuses)),
+        "ranks": segment.ranks,
         "missing_ranks": segment.missing_ranks,
         "clock": manifest.get("clock", "host"),
         "status": status_of(segment),
+        "complete": not gaps.reasons,
         "failure": failure,
     }
-    add_timing(rows, figures)
+    if gaps.reasons:
+        figures.unmeasured["rows"] = gaps.reason
+    add_timing(rows, gaps, figures)
     add_memory(rows, figures, failure["rank"] if failure else None)
-    add_energy(rows, figures)
-    add_captured(rows, figures)
+    add_energy(rows, gaps, figures)
+    add_captured(rows, gaps, figures)
     summary = figures.values
     summary["metrics"] = _finite(rows.fact("metrics") or {})
     summary["settings"] = _finite(rows.fact("settings") or {})

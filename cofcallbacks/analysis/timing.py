@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from cofcallbacks.analysis.figures import Figures
+from cofcallbacks.analysis.gaps import INCOMPLETE, Gaps
 from cofcallbacks.analysis.rows import Rows
 from cofcallbacks.schema import BACKWARD, FORWARD, FORWARD_BACKWARD, H2D, OTHER, PHASES, STEP_PHASES
 
@@ -27,8 +28,7 @@ def phase_totals_s(rows: Rows) -> dict[str, float]:
     """Each phase's total, as the mean over the ranks that wrote rows."""
     steps, spans = rows.steps, rows.phase_spans
     totals = _totals_s(steps, spans, "")
-    host_s = steps.groupby("rank")["host_step_s"].sum()
-    host_s = host_s.add(spans.groupby("rank")["host_duration_s"].sum().astype(float), fill_value=0)
+    host_s = rows.covered_s
     if rows.on_device:
         # Stretches that got no events share out, by the host's clock, the time that the device's clock leaves over.
         untimed = _totals_s(rows.untimed_steps(), spans[spans["duration_s"].isna()], "host_")
@@ -65,9 +65,17 @@ def rate_per_s(rows: Rows, count: str) -> float | None:
     if total(rows, rows.steady, count) is None:
         return None
     by_rank = rows.steady.groupby("rank")[[count, "step_s"]].sum()
-    if len(by_rank) < rows.segment.manifest.get("ranks", 1) or (by_rank["step_s"] <= 0).any():
+    if len(by_rank) < rows.segment.ranks or (by_rank["step_s"] <= 0).any():
         return None
     return float((by_rank[count] / by_rank["step_s"]).sum() / _sharing_ranks(rows))
+
+
+def _add_wall_alone(rows: Rows, figures: Figures) -> None:
+    """Where rows are missing, the statuses still know how long the run took, but not on what."""
+    elapsed_s = [s["elapsed_s"] for s in rows.segment.statuses.values() if "recording" not in s.get("unmeasured", {})]
+    figures.put("wall_s", float(np.mean(elapsed_s)) if elapsed_s else None, INCOMPLETE)
+    figures.values["time_s"] = dict.fromkeys(phase for phase in PHASES if phase != FORWARD_BACKWARD)
+    figures.unmeasured |= {f"time_s.{phase}": INCOMPLETE for phase in figures["time_s"]}
 
 
 def _add_phases(rows: Rows, figures: Figures) -> None:
@@ -85,7 +93,7 @@ def _add_phases(rows: Rows, figures: Figures) -> None:
     if H2D not in totals_s:
         unknown[H2D] = "the trainer made no copy of its own; a copy inside the loader counts as data"
     if not rows.segment.statuses:
-        unknown = {phase: "no trainer was recorded" for phase in time_s if phase not in totals_s}
+        unknown = {phase: rows.absent("CofTimer") for phase in time_s if phase not in totals_s}
     figures.values["time_s"] = time_s | dict.fromkeys(unknown)
     figures.unmeasured |= {f"time_s.{phase}": reason for phase, reason in unknown.items()}
 
@@ -101,22 +109,26 @@ def _add_mfu(rows: Rows, figures: Figures, no_steady: str | None) -> None:
     figures.put("mfu", mfu, f"the FLOPs are known per {flops['per']}, and those were not counted")
 
 
-def add_timing(rows: Rows, figures: Figures) -> None:
+def add_timing(rows: Rows, gaps: Gaps, figures: Figures) -> None:
     steps, steady = rows.steps, rows.steady
-    figures.values["steps"] = int(steps["step"].nunique())
-    _add_phases(rows, figures)
-    no_steady = NO_STEPS if steps.empty else NO_STEADY_STEPS if steady.empty else None
+    figures.values["steps"] = gaps.steps
+    (_add_wall_alone if gaps.in_time else _add_phases)(rows, figures)
+    no_steps = (INCOMPLETE if gaps.steps else NO_STEPS) if steps.empty else None
+    no_steady = no_steps or (NO_STEADY_STEPS if steady.empty else None)
     figures.put("step_s", None if no_steady else spread_s(steady["step_s"]), no_steady or "")
     figures.values["phase_s"] = {
         phase: spread_s(steady[f"{phase}_s"].fillna(0)) for phase in STEP_PHASES if steady[f"{phase}_s"].notna().any()
     }
-    ranks = rows.segment.manifest.get("ranks", 1)
-    lacking = "some ranks wrote no steps" if 0 < steps["rank"].nunique() < ranks else None
+    lacking = "some ranks wrote no steps" if 0 < steps["rank"].nunique() < rows.segment.ranks else None
+    # Only the manifest says which ranks share a batch.
+    if not rows.segment.manifest and rows.fact("ranks") != 1:
+        lacking = INCOMPLETE
+    partial = INCOMPLETE if "steps" in gaps.tables else None
     for count, uncounted in _UNCOUNTED.items():
         uncounted = rows.unmeasured("counting samples and tokens") or uncounted
-        counted = None if lacking else total(rows, steps, count)
-        figures.put(count, counted, NO_STEPS if steps.empty else lacking or uncounted)
-        figures.put(f"{count}_per_s", rate_per_s(rows, count), no_steady or lacking or uncounted)
+        counted = None if lacking or partial else total(rows, steps, count)
+        figures.put(count, counted, no_steps or lacking or partial or uncounted)
+        figures.put(f"{count}_per_s", None if lacking else rate_per_s(rows, count), no_steady or lacking or uncounted)
     _add_mfu(rows, figures, no_steady)
     if rows.on_device and (untimed := int(steps["step_s"].isna().sum())):
         figures.unmeasured["device times"] = f"{untimed} steps got no events, and have the host's times only"

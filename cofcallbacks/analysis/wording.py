@@ -25,6 +25,11 @@ def number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
 
 
+def some(texts: list[str], separator: str, most: int = 4) -> str:
+    more = [f"and {len(texts) - most:,} more"] if len(texts) > most else []
+    return separator.join([*texts[:most], *more])
+
+
 def flat(facts: dict[str, Any]) -> dict[str, Any]:
     """An environment's groups as single entries, and its command as one text."""
     entries: dict[str, Any] = {}

@@ -25,7 +25,7 @@ def plural(count: int, noun: str) -> str:
 
 
 def headline(summary: Summary) -> str:
-    parts = [summary["status"]]
+    parts = [summary["status"] + ("" if summary["complete"] else " (incomplete record)")]
     if summary["ranks"]:
         parts += (
             [plural(summary["steps"], "step")] if summary["stage"] == "fit" else [summary["stage"] or "no manifest"]
@@ -100,8 +100,8 @@ def facts(summary: Summary) -> list[tuple[str, str]]:
         lines.append(("energy", _energy_fact(summary)))
     if summary["gpu"]:
         lines.append(("GPU", gpu_fact(summary["gpu"])))
-    if summary["missing_ranks"]:
-        lines.append(("missing", f"nothing from rank {', '.join(map(str, summary['missing_ranks']))}"))
+    if not summary["complete"]:
+        lines.append(("missing", summary["unmeasured"]["rows"]))
     return lines
 
 

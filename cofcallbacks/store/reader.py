@@ -1,5 +1,6 @@
 """A segment's manifest, and the status of each part that wrote into it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,14 +18,24 @@ class Segment:
     statuses: dict[int, dict[str, Any]]
     # Written by `cof run` and `cof-sweep`; empty otherwise.
     launcher: dict[str, Any]
+    # The manifest and the statuses that are there but cannot be read, by their paths within the segment.
+    damaged: tuple[str, ...] = ()
+
+    @property
+    def ranks(self) -> int:
+        """Where neither the manifest nor a status says so, as many as the folders show."""
+        said = (facts["ranks"] for facts in (self.manifest, *self.statuses.values()) if "ranks" in facts)
+        return int(next(said, 0) or max(_rank_dirs(self.path), default=-1) + 1)
 
     @property
     def trained(self) -> bool:
-        return any(self.path.glob(f"rank-*/{paths.table_file(Path(), 'steps')}"))
+        """A rank past its first step has trained, even where its rows are lost."""
+        past_the_first = any(status["step"] > 1 for status in self.statuses.values())
+        return past_the_first or any(self.path.glob(f"rank-*/{paths.table_file(Path(), 'steps')}"))
 
     @property
     def missing_ranks(self) -> list[int]:
-        return [rank for rank in range(self.manifest.get("ranks", 0)) if rank not in self.statuses]
+        return [rank for rank in range(self.ranks) if rank not in self.statuses]
 
     def files(self, table: str) -> list[tuple[int | None, Path]]:
         """Each file of the table with its rank. What the launcher measured belongs to no rank."""
@@ -43,17 +54,39 @@ def _launcher_dirs(segment_path: Path) -> list[Path]:
     return sorted(segment_path.glob(f"{paths.LAUNCHER}*"))
 
 
+def _is_status(facts: dict[str, Any]) -> bool:
+    return facts.get("status") in STATUSES
+
+
+def _is_rank_status(facts: dict[str, Any]) -> bool:
+    return _is_status(facts) and facts.keys() >= {"step", "phase", "elapsed_s"}
+
+
 def read_segment(record: Path, number: int) -> Segment:
+    """A file that is missing or damaged is left out, as a crash of the machine can leave any of them empty."""
     path = paths.segment_dir(record, number)
-    manifest = paths.read_json(path / paths.MANIFEST)
+    damaged = []
+
+    def read(file: Path, is_valid: Callable[[dict[str, Any]], bool]) -> dict[str, Any]:
+        try:
+            facts = paths.read_json(file)
+            if not facts or is_valid(facts):
+                return facts
+        except InputError:
+            pass
+        damaged.append(file.relative_to(path).as_posix())
+        return {}
+
+    manifest = read(path / paths.MANIFEST, lambda facts: "format" in facts)
     if manifest.get("format", FORMAT) not in range(1, FORMAT + 1):
         raise InputError(
             f"{path} has format {manifest['format']}, and this cofcallbacks reads up to {FORMAT}. Upgrade cofcallbacks."
         )
-    statuses = {rank: paths.read_json(part / paths.STATUS) for rank, part in _rank_dirs(path).items()}
-    launchers = filter(None, (paths.read_json(part / paths.STATUS) for part in _launcher_dirs(path)))
+    statuses = {rank: read(part / paths.STATUS, _is_rank_status) for rank, part in _rank_dirs(path).items()}
+    launchers = filter(None, (read(part / paths.STATUS, _is_status) for part in _launcher_dirs(path)))
     launcher = max(launchers, key=lambda status: STATUSES.index(status["status"]), default={})
-    return Segment(number, path, manifest, {rank: status for rank, status in statuses.items() if status}, launcher)
+    statuses = {rank: status for rank, status in statuses.items() if status}
+    return Segment(number, path, manifest, statuses, launcher, tuple(damaged))
 
 
 def main_segment(record: Path, after: int = 0) -> Segment | None:

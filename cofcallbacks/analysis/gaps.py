@@ -1,0 +1,81 @@
+"""What a segment is known to lack: its rows, checked against what each rank's status says it produced."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from cofcallbacks.analysis.rows import Rows
+from cofcallbacks.analysis.wording import duration, some
+from cofcallbacks.schema import TABLES
+
+INCOMPLETE = "the record is incomplete"
+_TIME_TABLES = ("steps", "spans")
+_ROUNDING_S = 0.001
+
+
+@dataclass
+class Gaps:
+    # Each thing that is missing, in words. Empty where the record is whole.
+    reasons: list[str] = field(default_factory=list)
+    # The tables that lack rows.
+    tables: set[str] = field(default_factory=set)
+    # How many steps the run is known to have done, whether or not their rows are there.
+    steps: int = 0
+
+    @property
+    def reason(self) -> str:
+        return some(self.reasons, "; ")
+
+    @property
+    def in_time(self) -> bool:
+        """The rows of some rank do not cover its time."""
+        return not self.tables.isdisjoint(_TIME_TABLES)
+
+    def add(self, reason: str, *tables: str) -> None:
+        self.reasons.append(reason)
+        self.tables.update(tables)
+
+
+def _produced(rows: Rows, status: dict[str, Any]) -> dict[str, int]:
+    if "rows" in status:
+        return {name.removesuffix(".jsonl"): count for name, count in status["rows"].items()}
+    # Format 1 has only the step under way. On a device, a running rank's rows wait for their events.
+    return {} if rows.on_device and status["status"] == "unfinished" else {"steps": status["step"] - 1}
+
+
+def _check_rank(rows: Rows, rank: int, status: dict[str, Any], last_step: int, gaps: Gaps) -> None:
+    produced = _produced(rows, status)
+    # Steps are numbered from 1, so a hole shows even where the status is older than the rows.
+    produced["steps"] = max(produced.get("steps", 0), last_step)
+    gaps.steps = max(gaps.steps, produced["steps"])
+    short = {table: read for table, count in produced.items() if (read := rows.counts(table).get(rank, 0)) < count}
+    for table, read in short.items():
+        gaps.add(f"rank {rank} has {read:,} of its {produced[table]:,} rows of {table}", table)
+    if "recording" in status.get("unmeasured", {}):
+        gaps.add(f"the recording of rank {rank} was {status['unmeasured']['recording']}", *TABLES)
+    if "rows" in status or short:
+        return
+    # Format 1 counted no rows. But it never wrote again after a fault, and a finished rank's rows cover all its time.
+    uncovered_s = status["elapsed_s"] - rows.covered_s.get(rank, 0.0)
+    if status.get("record_failure"):
+        gaps.add(f"the record of rank {rank} was {status['record_failure']}", *TABLES)
+    elif status["status"] != "unfinished" and uncovered_s > _ROUNDING_S * max(1, status["elapsed_s"]):
+        gaps.add(f"rank {rank} has no rows for {duration(uncovered_s)} of its time", *_TIME_TABLES)
+
+
+def find_gaps(rows: Rows) -> Gaps:
+    segment = rows.segment
+    last_steps = rows.steps.groupby("rank")["step"].max()
+    gaps = Gaps(steps=int(max(last_steps, default=0)))
+    for name in segment.damaged:
+        gaps.add(f"{name} is damaged")
+    if not segment.manifest and not any(name.startswith("manifest") for name in segment.damaged):
+        gaps.add("the manifest is missing")
+    if missing := segment.missing_ranks:
+        named = some(list(map(str, missing)), ", ", 8)
+        if rows.covered_s.index.isin(missing).any():  # Rows without a status may be any part of what the rank did.
+            gaps.add(f"there is no status from rank {named}", *TABLES)
+        else:
+            gaps.add(f"there is nothing from rank {named}")
+    for rank, status in segment.statuses.items():
+        _check_rank(rows, rank, status, int(last_steps.get(rank, 0)), gaps)
+    return gaps
