@@ -1,24 +1,22 @@
 """`cofcsv`: rows gathered by name, and saved as CSV files."""
 
-import csv
-import io
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from cofcallbacks.errors import InputError
-from cofcallbacks.manual.csv_file import read_lines
+from cofcallbacks.manual.csv_file import header_text, read_table, rows_text
 from cofcallbacks.manual.names import checked_name
 from cofcallbacks.manual.rank import rank
 from cofcallbacks.store.cells import defuse
 from cofcallbacks.store.paths import write_atomically
 
 
-def _as_text(rows: Iterable[Iterable[Any]]) -> str:
-    text = io.StringIO()
-    csv.writer(text).writerows(rows)
-    return text.getvalue()
+def _mark(path: Path) -> tuple[Path, int, bytes]:
+    """Tells a file that somebody saved again. With semicolons for commas, its size alone would be the same."""
+    with path.open("rb") as file:
+        return path, os.fstat(file.fileno()).st_size, file.readline()
 
 
 def _cell(value: Any) -> Any:
@@ -35,7 +33,7 @@ class CsvRows:
         self._name = checked_name(name)
         self._rows: list[dict[str, Any]] = []
         # The file as we last left it. While it is unchanged and has all the columns, rows are only appended.
-        self._left: tuple[Path, int, list[str]] | None = None
+        self._left: tuple[tuple[Path, int, bytes], list[str]] | None = None
 
     def write(self, row: Mapping[Any, Any]) -> None:
         if not self._rows:
@@ -49,18 +47,19 @@ class CsvRows:
         path.parent.mkdir(parents=True, exist_ok=True)
         keys = dict.fromkeys(key for row in self._rows for key in row)
         left = self._left
-        if left and path.exists() and left[:2] == (path, path.stat().st_size) and set(keys) <= set(left[2]):
-            columns = left[2]
+        if left and path.exists() and left[0] == _mark(path) and set(keys) <= set(left[1]):
+            columns = left[1]
             with path.open("a", encoding="utf-8", errors="backslashreplace", newline="") as file:
-                file.write(_as_text(self._cells(columns)))
+                file.write(rows_text(self._cells(columns)))
         else:
-            header, *earlier = [line.cells for line in (read_lines(path) if path.exists() else [])] or [[]]
+            names = {*keys, *(left[1] if left else [])}
+            header, *earlier = (read_table(path, names) if path.exists() else []) or [[]]
             if any(len(cells) > len(header) for cells in earlier):
                 raise InputError(f"{path} has rows wider than its header. Move it away, and save again.")
             columns = header + [key for key in keys if key not in header]
             padded = [cells + [""] * (len(columns) - len(cells)) for cells in earlier]
-            write_atomically(path, _as_text([columns, *padded, *self._cells(columns)]))
-        self._left = (path, path.stat().st_size, columns)
+            write_atomically(path, header_text(columns) + rows_text([*padded, *self._cells(columns)]))
+        self._left = (_mark(path), columns)
         self._rows.clear()
 
     def _cells(self, columns: list[str]) -> list[list[Any]]:

@@ -81,7 +81,7 @@ class Log(NamedTuple):
 
 
 def read_log(path: Path) -> Log:
-    header, *rows = read_lines(path) or [Line(1, [])]
+    header, *rows = read_lines(path, _FIRST_COLUMNS) or [Line(1, [])]
     columns = [cell.strip().lower() for cell in header.cells]
     while columns and not columns[-1]:
         columns.pop()
