@@ -1,6 +1,7 @@
 """Collects the secrets that a process was given, so that they can be masked where an error quotes them bare."""
 
 import contextlib
+import functools
 import heapq
 import itertools
 import os
@@ -20,7 +21,7 @@ _SHORTEST_SECRET = 6
 # Hyperparameters can hold a vocabulary or a whole data set.
 _ITEMS_MOST = 10_000
 _ITEMS_OF_ONE_MOST = 2_000
-_CHARS_MOST = 300_000
+_CHARS_MOST = 100_000
 _CHARS_OF_ONE_MOST = 10_000
 
 # Other objects are not entered: a model or a logger leads to everything in the process.
@@ -85,16 +86,20 @@ def _leaves(root: Any) -> Iterator[tuple[str, str]]:
                 heapq.heappush(waiting, (crowd * (len(items) + 1), next(order), name, value))
 
 
-def _secrets_in(value: str, name: str, kind: names.Named) -> Iterator[str]:
+# Each call of a trainer asks about the same environment and settings again.
+@functools.lru_cache(maxsize=512)
+def _secrets_in(value: str, name: str, kind: names.Named) -> tuple[str, ...]:
+    found: list[str] = []
     whole = [value.strip()] if is_secret(value.strip(), kind, name) else []
     inside = [value[start:end].strip("'\"") for start, end in secret_spans(value, name)]
     for secret in whole + inside:
-        yield from (secret, _SCHEME.sub("", secret))
+        found += [secret, _SCHEME.sub("", secret)]
         if secret.startswith("[") or ("," in secret and " " not in secret):
-            yield from _LISTED.findall(secret)
+            found += _LISTED.findall(secret)
         if f"://{secret}@" in value:
             password = secret.partition(":")[2]
-            yield from (password, unquote(password))
+            found += [password, unquote(password)]
+    return tuple(found)
 
 
 def known_secrets(command: Sequence[str] | None = None, named: Mapping[str, Any] | None = None) -> set[str]:
