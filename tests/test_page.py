@@ -1,9 +1,11 @@
 """cof report and cof ui, in a real browser."""
 
+import contextlib
 import http.client
 import shutil
 import subprocess
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import psutil
 import pytest
@@ -33,16 +35,29 @@ def page():
     assert complaints == []
 
 
-@pytest.fixture
-def served():
-    """A run that is still going, and the port of its page."""
-    loop = Loop().steps(10, forward=0.05)
+@contextlib.contextmanager
+def serving():
     with subprocess.Popen([COF, "ui", "cof", "--port", "0"], stdout=subprocess.PIPE, text=True) as server:
         try:
-            yield loop, int(server.stdout.readline().strip("/\n").rpartition(":")[2]), server.pid
+            yield urlsplit(server.stdout.readline().strip()), server.pid
         finally:
             server.terminate()
-            loop.finish()
+
+
+@pytest.fixture
+def served():
+    """A run that is still going, and the address and process of its page."""
+    loop = Loop(settings={"model": "Private"}).steps(10, forward=0.05)
+    with serving() as (address, pid):
+        yield loop, address, pid
+    loop.finish()
+
+
+def get(address, path, host="localhost"):
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", address.port)) as connection:
+        connection.request("GET", path, headers={"Host": host})
+        answer = connection.getresponse()
+        return answer.status, answer.read().decode()
 
 
 def test_a_runs_report_draws_its_panels_and_shows_names_as_text(page):
@@ -86,29 +101,46 @@ Loop(CofMem()).steps(10, forward=len(sys.argv[1]) / 100).recorder.finish()
 
 
 def test_the_served_page_follows_a_run(served, page):
-    loop, port, _ = served
-    page.goto(f"http://127.0.0.1:{port}/")
+    loop, address, _ = served
+    page.goto(address.geturl())
     expect(page.locator("header")).to_contain_text("unfinished")
     loop.steps(15, forward=0.05).finish()
     expect(page.locator("header")).to_contain_text("25 steps", timeout=60_000)
     expect(page.locator(".chart .plot-container")).to_have_count(1)
+    assert page.context.cookies() == []
     page.close()
 
 
+def test_without_its_token_the_server_shows_nothing(served):
+    _, address, _ = served
+    with serving() as (other, _):
+        wrong = ["", "token=", "token=%C3%A9%FF", address.query[:-1], other.query]
+    for path in ("/", "/panels"):
+        for query in wrong:
+            status, text = get(address, f"{path}?{query}")
+            assert (status, text) == (403, "Open the whole address that cof ui printed. Each start has a new token.")
+        status, text = get(address, f"{path}?{address.query}")
+        assert (status, "Private" in text) == (200, True)
+
+
+def test_a_page_whose_token_is_out_of_date_says_so(served, page):
+    _, address, _ = served
+    page = page.context.browser.new_page()  # Chromium logs the refusal as an error.
+    page.goto(address.geturl())
+    page.evaluate("history.replaceState(null, '', '?token=old')")
+    expect(page.locator("main")).to_contain_text("Each start has a new token", timeout=60_000)
+
+
 def test_the_server_gives_only_the_panels_and_only_under_its_own_name(served):
-    _, port, pid = served
+    _, address, pid = served
 
     def status(path, host):
-        connection = http.client.HTTPConnection("127.0.0.1", port)
-        connection.request("GET", path, headers={"Host": host})
-        answer = connection.getresponse()
-        answer.read()
-        return answer.status
+        return get(address, f"{path}?{address.query}", host)[0]
 
     assert [status("/", host) for host in ("localhost:9000", "other.test", "127.0.0.1.other.test")] == [200, 403, 403]
     assert [status(path, "localhost") for path in ("/segment-1/manifest.json", "/../cof")] == [404, 404]
     assert {each.laddr.ip for each in psutil.Process(pid).net_connections()} == {"127.0.0.1"}
-    assert "Choose another with --port" in refused(COF, "ui", "cof", "--port", port)
+    assert "Choose another with --port" in refused(COF, "ui", "cof", "--port", address.port)
 
 
 def test_thinning_keeps_a_spike():

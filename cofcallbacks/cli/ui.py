@@ -18,6 +18,6 @@ def ui(
     choice = segment_choice(segment)
     page_of(path, choice)  # A bad path is an error now, not in the browser.
     with PanelServer(port, lambda: page_of(path, choice)) as server:
-        print(f"http://127.0.0.1:{server.server_port}/", flush=True)
-        print("Ctrl-C stops it.", file=sys.stderr)
+        print(server.address, flush=True)
+        print("Only this address, with its token, opens the page. Ctrl-C stops it.", file=sys.stderr)
         server.serve_forever()

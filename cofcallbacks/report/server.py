@@ -1,11 +1,13 @@
-"""Serves a page to this machine's browser, and nothing else to anyone."""
+"""Serves a page to whoever has its address, and nothing else to anyone."""
 
 import re
+import secrets
 import threading
 from collections.abc import Callable
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
+from urllib.parse import parse_qs
 
 from cofcallbacks.errors import CofError, InputError
 from cofcallbacks.report.page import Page, render, render_panels
@@ -19,9 +21,14 @@ class _Handler(BaseHTTPRequestHandler):
     server: "PanelServer"
 
     def do_GET(self) -> None:
-        view = _VIEWS.get(self.path.partition("?")[0])
+        path, _, query = self.path.partition("?")
+        view = _VIEWS.get(path)
         if not _OWN_HOST.fullmatch(self.headers.get("Host", "")):
             self._answer(HTTPStatus.FORBIDDEN, "Open this page at 127.0.0.1 or localhost.")
+        elif not self.server.admits(parse_qs(query).get("token", [""])[0]):
+            self._answer(
+                HTTPStatus.FORBIDDEN, "Open the whole address that cof ui printed. Each start has a new token."
+            )
         elif view is None:
             self._answer(HTTPStatus.NOT_FOUND, "There is only the page at /.")
         else:
@@ -40,6 +47,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_header("Content-Length", str(len(body)))
         self.send_header("Cache-Control", "no-store")
         self.send_header("X-Content-Type-Options", "nosniff")
+        self.send_header("Referrer-Policy", "no-referrer")
         self.end_headers()
         self.wfile.write(body)
 
@@ -48,10 +56,19 @@ class PanelServer(ThreadingHTTPServer):
     def __init__(self, port: int, read_page: Callable[[], Page]) -> None:
         self._read_page = read_page
         self._reading = threading.Lock()
+        # Every user of the machine can reach 127.0.0.1. No cookie holds it: browsers send those to the other ports too.
+        self._token = secrets.token_hex(16)
         try:
             super().__init__(("127.0.0.1", port), _Handler)
         except OSError as error:
             raise InputError(f"Port {port} cannot be used ({error.strerror}). Choose another with --port.") from None
+
+    @property
+    def address(self) -> str:
+        return f"http://127.0.0.1:{self.server_port}/?token={self._token}"
+
+    def admits(self, token: str) -> bool:
+        return secrets.compare_digest(token.encode(), self._token.encode())
 
     def page(self) -> Page:
         with self._reading:  # Reading a long record takes much memory, so one at a time.
