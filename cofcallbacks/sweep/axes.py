@@ -10,6 +10,7 @@ from typing import Any
 from cofcallbacks.errors import InputError, log, suggest
 from cofcallbacks.masking import mask
 from cofcallbacks.sweep.source import Problems
+from cofcallbacks.sweep.spelling import as_number
 
 RUNS_MOST = 100_000
 
@@ -27,6 +28,13 @@ def identity(value: Any) -> Any:
     return json.dumps(value, sort_keys=True)
 
 
+def _as_listed(value: Any, values: Sequence[Any]) -> Any:
+    """The identity of the axis's value that is meant. 0.1 means 0.10, unless the axis has both."""
+    if identity(value) in map(identity, values):
+        return identity(value)
+    return identity(next((each for each in values if identity(as_number(each)) == identity(as_number(value))), value))
+
+
 def refuse_if_too_many(runs: int) -> None:
     if runs > RUNS_MOST:
         count = f"{runs:,}" if runs < 10**15 else "more than 10^15"
@@ -35,7 +43,7 @@ def refuse_if_too_many(runs: int) -> None:
 
 def _steps(spec: Mapping[str, Any]) -> Sequence[Any] | None:
     """W&B's ranges that a grid can walk: whole numbers, or multiples of `q`."""
-    low, high, step = spec.get("min", ""), spec.get("max", ""), spec.get("q", 1)
+    low, high, step = map(as_number, (spec.get("min", ""), spec.get("max", ""), spec.get("q", 1)))
     if not all(type(bound) in (int, float) and math.isfinite(bound) for bound in (low, high, step)) or step <= 0:
         return None
     if "q" not in spec and spec.get("distribution") != "q_uniform" and not (type(low) is type(high) is int):
@@ -97,7 +105,7 @@ def check_entries(axes: Axes, exclude: list[Configuration], include: list[Config
         for name, value in entry.items():
             if name not in axes:
                 problems.add(f"exclude[{index}].{name}", f"no such parameter. {suggest(name, axes)}")
-            elif identity(value) not in map(identity, axes[name]):
+            elif _as_listed(value, axes[name]) not in map(identity, axes[name]):
                 log.warning("exclude[%d] drops nothing: %s is never %r.", index, name, mask(value, name))
     for index, entry in enumerate(include):
         for name in (name for name, values in axes.items() if len(values) > 1 and name not in entry):
@@ -116,7 +124,7 @@ def expand(
     """The last axis changes fastest."""
     dropped: dict[tuple[str, ...], set[tuple[Any, ...]]] = {}
     for entry in exclude:
-        dropped.setdefault(tuple(entry), set()).add(tuple(map(identity, entry.values())))
+        dropped.setdefault(tuple(entry), set()).add(tuple(_as_listed(v, axes[name]) for name, v in entry.items()))
     product = (dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values()))
     kept = [
         configuration

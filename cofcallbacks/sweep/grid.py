@@ -2,13 +2,17 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from cofcallbacks.errors import suggest
+from cofcallbacks.errors import log, suggest
 from cofcallbacks.sweep.source import Problems
+from cofcallbacks.sweep.spelling import SpelledFloat, as_number
 
-Scalar = str | bool | int | float
-Count = Annotated[int, Field(ge=1)]
+_AS_NUMBER = BeforeValidator(as_number)
+_AS_TYPED = BeforeValidator(lambda value: value.text if isinstance(value, SpelledFloat) else value)
+
+Scalar = Annotated[str | bool | int | float, _AS_TYPED]
+Count = Annotated[int, Field(ge=1), _AS_NUMBER]
 
 
 class _Strict(BaseModel):
@@ -22,7 +26,7 @@ class Metric(_Strict):
     goal: Literal["maximize", "minimize"] | None = Field(
         default=None, description="Default: minimize, except for speeds."
     )
-    target: float | None = Field(default=None, description="From W&B; ignored.")
+    target: Annotated[float, _AS_NUMBER] | None = Field(default=None, description="From W&B; ignored.")
 
 
 class Slurm(_Strict):
@@ -43,7 +47,7 @@ class Slurm(_Strict):
     gres: str | None = None
     nodelist: str | None = None
     exclude: str | None = None
-    exclusive: bool | None = None
+    exclusive: Annotated[bool, Field(strict=False)] | None = None  # Takes `yes` and `no` too.
     setup: list[str] | None = Field(default=None, description="Shell lines to run first, such as `module load cuda`.")
     additional_parameters: dict[str, Scalar] = Field(default={}, description="Any other options of sbatch.")
 
@@ -60,7 +64,7 @@ class Grid(_Strict):
     )
     include: list[dict[str, Any]] = Field(default=[], description="Further configurations. Each sets every axis.")
     repeats: Count = 1
-    timeout_s: Annotated[float, Field(gt=0)] | None = None
+    timeout_s: Annotated[float, Field(gt=0), _AS_NUMBER] | None = None
     env: dict[str, Scalar] = {}
     metric: Metric = Metric(name="samples_per_s")
     providers: list[str] | str | None = Field(
@@ -102,6 +106,8 @@ def _explain(error: Any) -> tuple[str, str]:
 
 def validate(document: dict[str, Any], problems: Problems) -> Grid:
     """Keys with a problem fall back to their defaults, so that the checks which follow can report theirs too."""
+    if document.get("early_terminate") is not None:
+        log.warning("early_terminate is ignored: every run goes to its end. `timeout_s` limits a run's time.")
     try:
         return Grid.model_validate(document)
     except ValidationError as invalid:

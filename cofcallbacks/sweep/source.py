@@ -1,4 +1,4 @@
-"""Reads a grid's file, JSON or YAML, and reports all that is wrong with it at once."""
+"""Reads a grid's file, JSON or YAML 1.2, and reports all that is wrong with it at once."""
 
 import json
 from collections import Counter
@@ -6,10 +6,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import yaml
+from ruamel.yaml import YAML
+from ruamel.yaml.constructor import SafeConstructor
+from ruamel.yaml.error import MarkedYAMLError
+from ruamel.yaml.nodes import MappingNode, ScalarNode
+from ruamel.yaml.reader import ReaderError
 
 from cofcallbacks.errors import InputError
 from cofcallbacks.schema import MIB
+from cofcallbacks.sweep.spelling import spelled
 
 _FILE_BYTES_MOST = 8 * MIB
 # YAML's aliases can make a small file hold billions of values.
@@ -42,24 +47,40 @@ class _Object(dict[Any, Any]):
         self.repeated = [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]
 
 
-class _Loader(yaml.SafeLoader):
-    """Dates stay as typed, and so does a number with a leading zero or colons, which YAML reads in base 8 or 60."""
+class _Constructor(SafeConstructor):
+    """Keys, dates and the spelling of numbers stay as typed."""
 
-    def _object(self, node: yaml.MappingNode) -> _Object:
-        own = Counter(key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode))
+    def _object(self, node: MappingNode) -> _Object:
+        own = Counter(key.value for key, _ in node.value if isinstance(key, ScalarNode))
         self.flatten_mapping(node)
         made = _Object([(str(key.value), self.construct_object(value, deep=True)) for key, value in node.value])
         made.repeated = [key for key, count in own.items() if count > 1]  # Overriding a merged key is no mistake.
         return made
 
-    def _integer(self, node: yaml.ScalarNode) -> int | str:
-        number = self.construct_yaml_int(node)
-        return number if str(number) == node.value.replace("_", "").lstrip("+") else str(node.value)
+    def _integer(self, node: ScalarNode) -> int | float | str:
+        try:
+            return spelled(node.value, self.construct_yaml_int(node))
+        except ValueError:  # Such as `_`, which the library takes for a number.
+            return str(node.value)
+
+    def _float(self, node: ScalarNode) -> int | float | str:
+        try:
+            return spelled(node.value, self.construct_yaml_float(node))
+        except ValueError:
+            return str(node.value)
 
 
-_Loader.add_constructor("tag:yaml.org,2002:map", _Loader._object)
-_Loader.add_constructor("tag:yaml.org,2002:int", _Loader._integer)
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
+_Constructor.add_constructor("tag:yaml.org,2002:map", _Constructor._object)
+_Constructor.add_constructor("tag:yaml.org,2002:int", _Constructor._integer)
+_Constructor.add_constructor("tag:yaml.org,2002:float", _Constructor._float)
+for _tag in ("timestamp", "value"):
+    _Constructor.add_constructor(f"tag:yaml.org,2002:{_tag}", _Constructor.construct_yaml_str)
+
+
+def _load_yaml(data: bytes) -> Any:
+    yaml = YAML(typ="safe", pure=True)  # The optional C parser reads YAML 1.1.
+    yaml.Constructor = _Constructor
+    return yaml.load(data)
 
 
 def _parse(path: Path) -> Any:
@@ -71,15 +92,15 @@ def _parse(path: Path) -> Any:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
     try:
         if path.suffix.lower() in (".yaml", ".yml"):
-            return yaml.load(data, _Loader)
-        return json.loads(data, object_pairs_hook=_Object)
+            return _load_yaml(data)
+        return json.loads(data, object_pairs_hook=_Object, parse_float=lambda text: spelled(text, float(text)))
     except json.JSONDecodeError as error:
         hint = "JSON has double quotes, no comments and no comma after a last item; YAML needs a .yaml name."
         raise InputError(f"{path}, line {error.lineno}, column {error.colno}: {error.msg}. {hint}") from None
-    except yaml.MarkedYAMLError as error:
+    except MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else "?"
         raise InputError(f"{path}, line {line}: {error.problem}.") from None
-    except (UnicodeDecodeError, yaml.reader.ReaderError):
+    except (UnicodeDecodeError, ReaderError):
         raise InputError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
     except (RecursionError, ValueError) as error:
         raise InputError(f"{path} cannot be read: {error}.") from None
