@@ -11,8 +11,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-_FILES_MOST = 200
-_FILE_BYTES_MOST = 1 << 20
+from cofcallbacks.schema import MIB
+
+# A second or two of parsing. The parser is set up near the script.
+_SOURCE_BYTES_MOST = 2 * MIB
 # The names that give a parser away. The first ones build on argparse, or are used beside it.
 _MARKS = {
     "jsonargparse": {"jsonargparse", "LightningCLI", "LightningArgumentParser"},
@@ -62,13 +64,14 @@ def _imported(file: Path, nodes: list[ast.AST], roots: Sequence[Path]) -> Iterat
 def _sources(scripts: list[Path], folder: Path) -> Iterator[list[ast.AST]]:
     """The nodes of each file, in the order of their distance from the script."""
     roots = list(dict.fromkeys([*(script.parent for script in scripts if script.is_file()), folder, folder / "src"]))
-    waiting, seen = list(scripts), set[Path]()
-    while waiting and len(seen) < _FILES_MOST:
+    waiting, seen, left_bytes = list(scripts), set[Path](), _SOURCE_BYTES_MOST
+    while waiting:
         file = waiting.pop(0)
         try:
-            if file in seen or not file.is_file() or file.stat().st_size > _FILE_BYTES_MOST:
+            if file in seen or not file.is_file() or file.stat().st_size > left_bytes:
                 continue
             seen.add(file)
+            left_bytes -= file.stat().st_size
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # They are about the user's code, whose run will show them.
                 nodes = list(ast.walk(ast.parse(file.read_bytes())))
@@ -123,15 +126,12 @@ def _added_options(nodes: list[ast.AST]) -> Iterator[tuple[str, Option]]:
             yield from ((flag[2:], option) for flag in map(_name, node.args) if flag.startswith("--"))
 
 
-def _text_fields(nodes: list[ast.AST]) -> Iterator[tuple[str, Option]]:
-    """The fields that HfArgumentParser hands on as one text, which the script may then read as JSON."""
+def _fields(nodes: list[ast.AST]) -> Iterator[tuple[str, Option]]:
+    """HfArgumentParser hands a `str` field on as one text, which the script may then read as JSON."""
     for member in (member for node in nodes if isinstance(node, ast.ClassDef) for member in node.body):
-        if isinstance(member, ast.AnnAssign) and ast.unparse(member.annotation).replace("typing.", "") in (
-            "str",
-            "str | None",
-            "Optional[str]",
-        ):
-            yield _name(member.target), Option(takes_words=False)
+        if isinstance(member, ast.AnnAssign):
+            is_text = ast.unparse(member.annotation).replace("typing.", "") in ("str", "str | None", "Optional[str]")
+            yield _name(member.target), Option(takes_words=not is_text)
 
 
 def read_parser(words: Sequence[str], folder: Path) -> ScriptParser:
@@ -147,5 +147,5 @@ def read_parser(words: Sequence[str], folder: Path) -> ScriptParser:
     if found and set(kinds) <= {"hydra"}:  # A library made the parser, and the script adds to it.
         kinds.append("argparse")
     if "dataclasses" in kinds:
-        found += [pair for nodes in files for pair in _text_fields(nodes)]
+        found += [pair for nodes in files for pair in _fields(nodes)]
     return ScriptParser(kinds, dict(reversed(found)))

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML
-from ruamel.yaml.constructor import SafeConstructor
+from ruamel.yaml.constructor import ConstructorError, SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError
-from ruamel.yaml.nodes import MappingNode, ScalarNode
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
 from ruamel.yaml.reader import ReaderError
 
 from cofcallbacks.errors import InputError
@@ -50,6 +50,11 @@ class _Object(dict[Any, Any]):
 class _Constructor(SafeConstructor):
     """Keys, dates and the spelling of numbers stay as typed."""
 
+    def construct_object(self, node: Node, deep: bool = False) -> Any:
+        if node in self.recursive_objects:  # The library would make a null of it.
+            raise ConstructorError(problem="this value contains itself", problem_mark=node.start_mark)
+        return super().construct_object(node, deep)
+
     def _object(self, node: MappingNode) -> _Object:
         own = Counter(key.value for key, _ in node.value if isinstance(key, ScalarNode))
         self.flatten_mapping(node)
@@ -73,8 +78,11 @@ class _Constructor(SafeConstructor):
 _Constructor.add_constructor("tag:yaml.org,2002:map", _Constructor._object)
 _Constructor.add_constructor("tag:yaml.org,2002:int", _Constructor._integer)
 _Constructor.add_constructor("tag:yaml.org,2002:float", _Constructor._float)
-for _tag in ("timestamp", "value"):
+for _tag in ("timestamp", "value", "merge"):
     _Constructor.add_constructor(f"tag:yaml.org,2002:{_tag}", _Constructor.construct_yaml_str)
+# No command line can carry these.
+for _tag in ("binary", "set", "omap", "pairs"):
+    _Constructor.add_constructor(f"tag:yaml.org,2002:{_tag}", _Constructor.construct_undefined)
 
 
 def _load_yaml(data: bytes) -> Any:
@@ -102,7 +110,9 @@ def _parse(path: Path) -> Any:
         raise InputError(f"{path}, line {line}: {error.problem}.") from None
     except (UnicodeDecodeError, ReaderError):
         raise InputError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
-    except (RecursionError, ValueError) as error:
+    except LookupError:
+        raise InputError(f"{path} has a value that does not fit its tag, such as !!bool or !!int.") from None
+    except (RecursionError, ValueError, AssertionError) as error:  # The library asserts on an unknown %YAML version.
         raise InputError(f"{path} cannot be read: {error}.") from None
 
 
@@ -122,6 +132,4 @@ def read_source(path: Path, problems: Problems) -> Any:
             waiting += [(f"{place}[{index}]", item) for index, item in enumerate(value)]
         elif isinstance(value, str) and ("\0" in value or any("\ud800" <= c <= "\udfff" for c in value)):
             problems.add(place, "a command line cannot carry this text, which has a NUL or half a character.")
-        elif not isinstance(value, str | int | float | None):
-            problems.add(place, f"{type(value).__name__} is no value for a grid. Use text, a number or a list.")
     return document
