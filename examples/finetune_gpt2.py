@@ -18,6 +18,8 @@ class DataArguments:
     text_file: str
     model_name: str = "distilbert/distilgpt2"
     block_size: int = 64
+    # For MFU on a device whose peak is not known, such as a CPU.
+    peak_flops: float | None = None
 
 
 def main() -> None:
@@ -44,7 +46,7 @@ def main() -> None:
         model=AutoModelForCausalLM.from_pretrained(data.model_name),
         args=args,
         train_dataset=[{"input_ids": block, "labels": block} for block in blocks],
-        callbacks=[CofTimer(), CofMem()],
+        callbacks=[CofTimer(peak_flops=data.peak_flops), CofMem()],
     ).train()
 
 
