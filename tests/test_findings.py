@@ -181,7 +181,8 @@ def test_memory_pressure(steady_host, state, evidence):
 
 def test_launch_bound_is_told_from_a_full_queue():
     starved, blocked = Gpu(), Gpu(queue_size=16)
-    assert kinds(on_gpu(starved, forward=lambda: starved.launch(0.005, 0.08)).finish().summary) == ["launch_bound"]
+    passes = dict.fromkeys(("forward", "backward"), lambda: starved.launch(0.005, 0.08))
+    assert kinds(on_gpu(starved, **passes).finish().summary) == ["launch_bound"]
     assert kinds(on_gpu(blocked).finish().summary) == []
 
 

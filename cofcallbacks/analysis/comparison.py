@@ -1,4 +1,7 @@
-"""Judges runs against the first, by throughput, so that batch size and accumulation compare fairly."""
+"""Judges runs against the first, by throughput, so that batch size and accumulation compare fairly.
+
+The time outside steps is judged for the same amount of work, so that runs of different lengths do too.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,6 +18,8 @@ from cofcallbacks.schema import STEP_PHASES
 _BLOCKS = 10
 # Two runs of the same code differ by more than the blocks within either do.
 _NOISE_LEAST = 0.02
+# Validation and saving come too rarely to show their own noise.
+_OUTSIDE_NOISE_S = 0.5
 
 
 def _unit(runs: Sequence[Run]) -> str:
@@ -31,17 +36,50 @@ def _unit(runs: Sequence[Run]) -> str:
 
 def _spread(run: Run, unit: str) -> Estimate:
     """Of the throughput, relative to its own mean."""
-    by_step = run.rows.steady.groupby("step").agg(count=(unit, "sum"), step_s=("step_s", "mean")).to_numpy()
+    by_step = run.rows.counted(unit).groupby("step").agg(count=(unit, "mean"), step_s=("step_s", "mean")).to_numpy()
     blocks = np.array_split(by_step, min(_BLOCKS, len(by_step)))
     rates = np.array([block[:, 0].sum() / max(block[:, 1].sum(), 1e-12) for block in blocks])
     return Estimate.of((rates / rates.mean()).tolist())
 
 
+def _per_step(run: Run, unit: str) -> float:
+    return float(run.summary[f"{unit}_per_s"] * run.summary["step_s"]["mean"])
+
+
 def _phase_costs_s(run: Run, unit: str) -> dict[str, float]:
     """Each phase's seconds for one token or sample."""
-    summary = run.summary
-    per_step = summary[f"{unit}_per_s"] * summary["step_s"]["mean"]
-    return {phase: summary["phase_s"].get(phase, {"mean": 0.0})["mean"] / per_step for phase in STEP_PHASES}
+    phase_s, per_step = run.summary["phase_s"], _per_step(run, unit)
+    return {phase: phase_s.get(phase, {"mean": 0.0})["mean"] / per_step for phase in STEP_PHASES}
+
+
+def _outside_steps_s(run: Run) -> dict[str, float] | None:
+    if not run.summary["complete"]:
+        return None
+    return {str(phase): float(total_s) for phase, total_s in run.rows.outside_steps["total_s"].items()}
+
+
+def _judge_whole(first: Run, run: Run, unit: str) -> dict[str, Any]:
+    """Steps and the time outside them together, had `run` done the work of `first`."""
+    before_s, after_s = _outside_steps_s(first), _outside_steps_s(run)
+    if before_s is None or after_s is None:
+        return dict.fromkeys(("overall_ratio", "overall_slowdown_pct", "outside_extra_s", "outside_phase"))
+    work = _per_step(first, unit) * first.summary["steps"]
+    scale = work / (_per_step(run, unit) * run.summary["steps"])
+    extras_s = {}
+    for phase in before_s | after_s:
+        # What comes once, as the start does, would not come again in a longer run.
+        recurs = any(each.rows.outside_steps["times"].get(phase, 0) > 1 for each in (first, run))
+        extras_s[phase] = after_s.get(phase, 0.0) * (scale if recurs else 1) - before_s.get(phase, 0.0)
+    first_s, run_s = (work / each.summary[f"{unit}_per_s"] + sum(before_s.values()) for each in (first, run))
+    extra_s = sum(extras_s.values())
+    differs = abs(extra_s) > max(_OUTSIDE_NOISE_S, _NOISE_LEAST * first_s)
+    ratio = first_s / (run_s + extra_s * differs)
+    return {
+        "overall_ratio": ratio,
+        "overall_slowdown_pct": 100 * (1 - ratio),
+        "outside_extra_s": extra_s,
+        "outside_phase": max(extras_s, key=lambda phase: extras_s[phase] * extra_s) if differs else None,
+    }
 
 
 def _judge(first: Run, run: Run, unit: str) -> dict[str, Any]:
@@ -64,6 +102,21 @@ def _judge(first: Run, run: Run, unit: str) -> dict[str, Any]:
     }
 
 
+def _flaw(run: Run) -> str | None:
+    """Why its figures may not be those of the whole of what the user ran."""
+    summary = run.summary
+    if summary["status"] != "completed":
+        return f"is {summary['status']}"
+    if not summary["complete"]:
+        return f"has an incomplete record ({summary['unmeasured']['rows']})"
+    if run.is_named:
+        return None
+    if later := summary["later_failure"]:
+        return f"went wrong later, in segment {later['segment']} ({later['error']})"
+    unfinished = summary["later_unfinished"]
+    return f"has a later segment, {unfinished}, without an ending" if unfinished else None
+
+
 def _facts(summary: dict[str, Any]) -> dict[str, Any]:
     job = {name: summary[name] for name in ("framework", "ranks")}
     return {**summary["settings"], **job, **flat(summary["environment"])}
@@ -74,8 +127,13 @@ def compare(runs: Sequence[Run]) -> dict[str, Any]:
     facts = [_facts(run.summary) for run in runs]
     values = {name: [each.get(name) for each in facts] for known in facts for name in known}
     kept = (
+        "segment",
+        "segments",
         "status",
+        "complete",
+        "later_failure",
         "steps",
+        "wall_s",
         "samples_per_s",
         "tokens_per_s",
         "step_s",
@@ -87,7 +145,8 @@ def compare(runs: Sequence[Run]) -> dict[str, Any]:
         "judged_by": f"{unit}_per_s",
         "runs": [
             {"path": str(run.path), **{key: run.summary[key] for key in kept}}
-            | (_judge(runs[0], run, unit) if index else {})
+            | {"outside_steps_s": _outside_steps_s(run), "flaw": _flaw(run)}
+            | (_judge(runs[0], run, unit) | _judge_whole(runs[0], run, unit) if index else {})
             for index, run in enumerate(runs)
         ],
         "differences": {name: each for name, each in values.items() if any(value != each[0] for value in each)},

@@ -49,12 +49,13 @@ def _describe(device: str, windows: pd.DataFrame, status: dict[str, Any]) -> dic
 
 
 def _add_shares(rows: Rows, figures: Figures, by_device: list[pd.DataFrame]) -> None:
-    steady_j, by_phase_j = 0.0, pd.Series(dtype=float)
+    by_step_j, by_phase_j = pd.Series(dtype=float), pd.Series(dtype=float)
     for windows in by_device:
         # The steps of the rank that read the device, since hosts' clocks differ.
         rank = windows["rank"].iloc[0]
         steady, steps, spans = (t[t["rank"] == rank] for t in (rows.steady, rows.steps, rows.phase_spans))
-        steady_j += _between_j(windows, steady["start_s"], steady["host_step_s"]).sum()
+        steps_j = pd.Series(_between_j(windows, steady["start_s"], steady["host_step_s"]), index=steady["step"])
+        by_step_j = by_step_j.add(steps_j.groupby(level=0).sum(), fill_value=0)
         spans_j = pd.Series(_between_j(windows, spans["start_s"], spans["host_duration_s"]), index=spans["name"])
         outside_j = spans_j.groupby(level=0).sum()
         in_steps_s = steps[[f"{phase}_s" for phase in figures["phase_s"]]].sum().rename(lambda name: name[:-2])
@@ -66,11 +67,16 @@ def _add_shares(rows: Rows, figures: Figures, by_device: list[pd.DataFrame]) -> 
         reason = NO_STEADY_STEPS if steady.empty else "the steady steps took under a second, too short for the sensors"
         figures.lack(reason, "j_per_sample", "j_per_token", "j_per_step_estimate")
         return
-    figures.values["j_per_step_estimate"] = float(steady_j / steady["step"].nunique())
+    figures.values["j_per_step_estimate"] = float(by_step_j.sum() / steady["step"].nunique())
     for count in ("sample", "token"):
-        counted = total(rows, steady, f"{count}s") if figures[f"{count}s_per_s"] else None
+        counted, counted_j = None, 0.0
+        if figures[f"{count}s_per_s"]:
+            # A step's energy is that of all ranks, so a step that one of them could not count is left out whole.
+            left_out = steady.loc[steady[f"{count}s"].isna(), "step"]
+            counted = total(rows, steady.loc[~steady["step"].isin(left_out), [f"{count}s"]], f"{count}s")
+            counted_j = by_step_j[~by_step_j.index.isin(left_out)].sum()
         reason = figures.unmeasured.get(f"{count}s_per_s", f"no {count} was counted")
-        figures.put(f"j_per_{count}", float(steady_j / counted) if counted else None, reason)
+        figures.put(f"j_per_{count}", float(counted_j / counted) if counted else None, reason)
 
 
 def add_energy(rows: Rows, gaps: Gaps, figures: Figures) -> None:

@@ -5,8 +5,34 @@ from typing import Any
 from cofcallbacks.analysis.figures import Figures
 from cofcallbacks.analysis.gaps import INCOMPLETE
 from cofcallbacks.analysis.rows import Rows
+from cofcallbacks.analysis.wording import size
 
 SPLIT = ("parameters", "gradients", "optimizer", "activations")
+
+
+def fullest_gpu(memory: dict[str, Any]) -> dict[str, Any] | None:
+    """Where one process uses several GPUs, its other figures are sums, but it is one GPU that runs out."""
+    known = [gpu for gpu in memory.get("devices", ()) if gpu["peak_bytes"] and gpu["limit_bytes"]]
+    return max(known, key=lambda gpu: gpu["peak_bytes"] / gpu["limit_bytes"], default=None)
+
+
+def gpu_fill(gpu: dict[str, Any]) -> str:
+    return f"GPU {gpu['index']} peaked at {size(gpu['peak_bytes'])} of its {size(gpu['limit_bytes'])}"
+
+
+def spreading_advice(memory: dict[str, Any]) -> str:
+    """A sentence to put first, or nothing where the GPUs are about equally full."""
+    fullest = fullest_gpu(memory)
+    if fullest is None:
+        return ""
+    known = [gpu for gpu in memory["devices"] if gpu["peak_bytes"] and gpu["limit_bytes"]]
+    emptiest = min(known, key=lambda gpu: gpu["peak_bytes"] / gpu["limit_bytes"])
+    if emptiest["peak_bytes"] / emptiest["limit_bytes"] > 0.7 * fullest["peak_bytes"] / fullest["limit_bytes"]:
+        return ""
+    return (
+        f"{gpu_fill(emptiest)}, so spread the load: give GPU {fullest['index']} less with `max_memory` beside a "
+        "`device_map`, or start a process for each GPU in place of DataParallel. "
+    )
 
 
 def add_memory(rows: Rows, figures: Figures, failed_rank: int | None) -> None:
@@ -33,7 +59,7 @@ def add_memory(rows: Rows, figures: Figures, failed_rank: int | None) -> None:
         **{name: int(last[name]) for name in ("ma_bytes", "mm_bytes", "mr_bytes", "rss_bytes")},
         **{name: facts.get(name) for name in ("source", "limit_bytes", "peak_phase", "peak_step")},
         **{f"{part}_bytes": facts.get(f"{part}_bytes") for part in SPLIT},
-        **{name: facts[name] for name in ("allocator_retries", "snapshot") if name in facts},
+        **{name: facts[name] for name in ("allocator_retries", "snapshot", "devices") if name in facts},
     }
     if facts.get("peak_phase") is None and peak_bytes is not None:
         figures.unmeasured["memory.peak_phase"] = (

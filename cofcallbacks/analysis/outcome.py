@@ -1,9 +1,26 @@
-"""How a segment ended: the worst of what its ranks and its launcher say."""
+"""How a segment ended: the worst of what its ranks and its launcher say, and which rank was the cause."""
 
+import re
+import time
 from typing import Any
 
+from cofcallbacks.analysis.wording import some
 from cofcallbacks.schema import STATUSES
-from cofcallbacks.store.reader import Segment
+from cofcallbacks.store import paths
+from cofcallbacks.store.reader import Segment, read_segment
+
+Failure = dict[str, Any]
+
+# How gloo, NCCL and the group's store say that another rank is gone. A user's own connection can be reset too.
+_PEER_IS_GONE = re.compile(
+    r"gloo.*(by peer|broken pipe|socket \w* ?closed)|ncclRemoteError|remote process exited|DistNetworkError",
+    re.IGNORECASE,
+)
+_NO_LAST_WORD = "stopped without raising an error, as after kill -9 or a crash"
+_FORMAT_1_FLUSH_INTERVAL_S = 0.5
+# Hosts' clocks differ, and a busy disk holds a status back.
+_CLOCKS_DIFFER_S = 5.0
+_DEAD_AFTER_S = 30.0
 
 
 def status_of(segment: Segment) -> str:
@@ -15,18 +32,79 @@ def status_of(segment: Segment) -> str:
     return str(max(statuses, key=STATUSES.index))
 
 
-def failure_of(segment: Segment) -> dict[str, Any] | None:
-    """The first rank to fail. The others only lose their connection to it."""
-    failed = [(rank, status) for rank, status in segment.statuses.items() if "failure" in status]
-    if failed:
-        rank, status = min(failed, key=lambda it: (-STATUSES.index(it[1]["status"]), it[1]["failure"]["time_s"]))
-        return {"rank": rank, **{key: status["failure"][key] for key in ("step", "phase", "error", "traceback")}}
-    if not segment.launcher.get("error"):
+def flush_interval_s(segment: Segment) -> float:
+    intervals_s = (status.get("flush_interval_s", _FORMAT_1_FLUSH_INTERVAL_S) for status in segment.statuses.values())
+    return float(max(intervals_s, default=_FORMAT_1_FLUSH_INTERVAL_S))
+
+
+def last_seen_s(segment: Segment) -> dict[int, float]:
+    """When each rank without an ending last wrote. One whose recording was switched off went on unseen."""
+    return {
+        rank: status.get("time_s") or segment.manifest.get("start_s", 0.0) + status["elapsed_s"]
+        for rank, status in segment.statuses.items()
+        if status["status"] == "unfinished" and "recording" not in status.get("unmeasured", {})
+    }
+
+
+def _first_silent(segment: Segment, before_s: float = float("inf")) -> list[int]:
+    """The ranks that may have been the first to die. A status is up to one interval older than the death."""
+    seen_s = {rank: time_s for rank, time_s in last_seen_s(segment).items() if time_s < before_s}
+    until_s = min(seen_s.values(), default=0.0) + flush_interval_s(segment)
+    return [rank for rank, time_s in seen_s.items() if time_s <= until_s]
+
+
+def _silent_failure(segment: Segment, suspects: list[int], error: str) -> Failure:
+    """Where the suspects last stood. Of several, none is named."""
+    place = {"rank": suspects[0] if len(suspects) == 1 else None}
+    for key in ("step", "phase"):
+        values = {segment.statuses.get(rank, {}).get(key) for rank in suspects}
+        place[key] = values.pop() if len(values) == 1 else None
+    return {**place, "error": error, "traceback": None}
+
+
+def _blame_a_silent_rank(segment: Segment, witness: int, suspects: list[int]) -> Failure:
+    named = f"{'Rank' if len(suspects) == 1 else 'One of the ranks'} {some(list(map(str, suspects)), ', ', 8)}"
+    seen = segment.statuses[witness]["failure"]["error"]
+    return _silent_failure(segment, suspects, f"{named} {_NO_LAST_WORD}. Rank {witness} then got {seen}")
+
+
+def failure_of(segment: Segment) -> Failure | None:
+    """The first rank to fail. The others only lose their connection to it, or are stopped by the launcher."""
+    failures = {rank: status["failure"] for rank, status in segment.statuses.items() if "failure" in status}
+    if not failures:
+        error = segment.launcher.get("error")
+        return _silent_failure(segment, _first_silent(segment), error) if error else None
+    in_order = sorted(failures, key=lambda rank: failures[rank]["time_s"])
+    cut_off = [rank for rank in in_order if _PEER_IS_GONE.search(failures[rank]["error"])]
+    causes = [rank for rank in in_order if rank not in cut_off and segment.statuses[rank]["status"] != "interrupted"]
+    first = max(causes, key=lambda rank: STATUSES.index(segment.statuses[rank]["status"]), default=in_order[0])
+    if not causes:
+        if cut_off:
+            witness, before_s = cut_off[0], failures[cut_off[0]]["time_s"] + _CLOCKS_DIFFER_S
+        else:  # A signal to the whole job also ends some ranks without a word, so it takes a clear lead.
+            witness, before_s = first, failures[first]["time_s"] - flush_interval_s(segment) - _CLOCKS_DIFFER_S
+        if suspects := _first_silent(segment, before_s) or (segment.missing_ranks if cut_off else []):
+            return _blame_a_silent_rank(segment, witness, suspects)
+    return {"rank": first, **{key: failures[first][key] for key in ("step", "phase", "error", "traceback")}}
+
+
+def _death_of(segment: Segment) -> Failure | None:
+    """Nobody saw it end, but every rank has long been silent."""
+    seen_s = last_seen_s(segment)
+    if not seen_s or time.time() - max(seen_s.values()) < _DEAD_AFTER_S + flush_interval_s(segment):
         return None
-    # The launcher saw the process die. A rank that never said goodbye shows where.
-    silent = [(rank, status) for rank, status in segment.statuses.items() if status["status"] == "unfinished"]
-    place: dict[str, Any] = dict.fromkeys(("rank", "step", "phase"))
-    if silent:
-        rank, status = min(silent, key=lambda it: it[1]["elapsed_s"])
-        place = {"rank": rank, "step": status["step"], "phase": status["phase"]}
-    return {**place, "error": segment.launcher["error"], "traceback": None}
+    return _silent_failure(segment, _first_silent(segment), f"It {_NO_LAST_WORD}")
+
+
+def later_outcomes(segment: Segment) -> dict[str, Any]:
+    """The latest segment after this one that failed, and the latest that has not ended as far as we know."""
+    record, unfinished = segment.path.parent, None
+    for number in reversed([number for number in paths.segment_numbers(record) if number > segment.number]):
+        later = read_segment(record, number)
+        status = status_of(later)
+        if status != "completed" and (failure := failure_of(later) or _death_of(later)):
+            about = {"segment": number, "stage": later.manifest.get("stage"), "status": status}
+            return {"later_failure": about | failure, "later_unfinished": unfinished}
+        if status == "unfinished":
+            unfinished = unfinished or number
+    return {"later_failure": None, "later_unfinished": unfinished}

@@ -14,7 +14,10 @@ from cofcallbacks.store.reader import Segment
 
 _COUNTS = ("micro_batches", "samples", "tokens", "padded_tokens")
 _TIMES = tuple(f"{name}_s" for name in ("step", *STEP_PHASES))
-_STEP_COLUMNS = ("step", "start_s", *_COUNTS, *_TIMES, "host_step_s", "gc_s", "epoch_start", "compiled", "profiled")
+_FLAGS = ("epoch_start", "compiled", "profiled")
+_STEP_COLUMNS = ("step", "start_s", *_COUNTS, *_TIMES, "host_step_s", "gc_s", "own_s", *_FLAGS)
+_COUNTED_LEAST = 0.5
+_LAGS = ("lag_forward_s", "lag_backward_s")
 
 
 def read_table(name: str, segments: Sequence[Segment]) -> pd.DataFrame:
@@ -44,7 +47,7 @@ class Rows:
     @cached_property
     def steps(self) -> pd.DataFrame:
         """Only the columns that analysis uses, plus `warm_up` and `steady`."""
-        steps = self._read_numbers("steps", (*_STEP_COLUMNS, *(["lag_forward_s"] if self.on_device else [])))
+        steps = self._read_numbers("steps", (*_STEP_COLUMNS, *(_LAGS if self.on_device else ())))
         first, last = (steps["step"].min(), steps["step"].max()) if len(steps) else (0, 0)
         steps["warm_up"] = steps["step"] < first + warmup_steps(int(last - first) + 1)
         # One rank that compiles or profiles holds up all the others.
@@ -85,6 +88,21 @@ class Rows:
         """By rank, the host's time that has rows."""
         in_spans_s = self.phase_spans.groupby("rank")["host_duration_s"].sum().astype(float)
         return self.steps.groupby("rank")["host_step_s"].sum().add(in_spans_s, fill_value=0)
+
+    @cached_property
+    def outside_steps(self) -> pd.DataFrame:
+        """By phase: the user's `total_s` and our `own_s`, as means over ranks, and at how many steps it came."""
+        spans = self.phase_spans
+        durations_s = spans["duration_s"].astype(float).fillna(spans["host_duration_s"].astype(float))
+        own_s = spans["own_s"].astype(float).fillna(0).clip(upper=durations_s)
+        totals_s = pd.DataFrame({"total_s": durations_s - own_s, "own_s": own_s}).groupby(spans["name"]).sum()
+        return (totals_s / max(1, len(self.covered_s))).assign(times=spans.groupby("name")["step"].nunique())
+
+    def counted(self, count: str) -> pd.DataFrame:
+        """The steady steps that have the count. None at all where they are too few to stand for the run."""
+        steady = self.steady[["rank", "step", "step_s", count]]
+        known = steady[count].notna()
+        return steady if known.all() else steady[known & (known.mean() >= _COUNTED_LEAST)]
 
     def counts(self, name: str) -> dict[Any, int]:
         """By rank, how many rows of a table's file can be read. A table that we hold anyway is not read again."""

@@ -3,7 +3,7 @@
 import os
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import pandas as pd
 
@@ -12,8 +12,8 @@ from cofcallbacks.analysis.summary import summarise
 from cofcallbacks.errors import InputError
 from cofcallbacks.store import paths
 from cofcallbacks.store.reader import Segment, main_segment, read_segment
-
-SegmentChoice = int | Literal["all"] | None
+from cofcallbacks.store.run_name import SegmentChoice as SegmentChoice
+from cofcallbacks.store.run_name import split_segment
 
 
 class Run:
@@ -23,6 +23,8 @@ class Run:
         self.path = record
         self._numbers = paths.segment_numbers(record)
         self._all = segment == "all"
+        # The user asked for this very segment, whatever came after it.
+        self.is_named = isinstance(segment, int)
         if segment is not None and not self._all and segment not in self._numbers:
             known = ", ".join(map(str, self._numbers))
             raise InputError(f"{record} has no segment {segment!r}. It has {known}; tables also take 'all'.")
@@ -48,5 +50,9 @@ class Run:
 
 
 def load_run(path: str | os.PathLike[str], segment: SegmentChoice = None) -> Run:
-    """Open the record at `path`, or the only one below it. `segment` is a number, or `"all"` for tables."""
-    return Run(paths.find_record(Path(path).expanduser().absolute()), segment)
+    """Open the record at `path`, or the only one below it.
+
+    `segment` is a number, or `"all"` for tables. `"path:2"` is short for `segment=2`.
+    """
+    folder, segment = split_segment(Path(path).expanduser(), segment)
+    return Run(paths.find_record(folder.absolute()), segment)

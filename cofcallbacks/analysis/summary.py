@@ -9,7 +9,8 @@ from cofcallbacks.analysis.findings import find
 from cofcallbacks.analysis.gaps import find_gaps
 from cofcallbacks.analysis.memory import add_memory
 from cofcallbacks.analysis.oom import oom_advice
-from cofcallbacks.analysis.outcome import failure_of, status_of
+from cofcallbacks.analysis.outcome import failure_of, later_outcomes, status_of
+from cofcallbacks.analysis.progress import is_making_progress
 from cofcallbacks.analysis.rows import Rows
 from cofcallbacks.analysis.timing import add_timing
 from cofcallbacks.schema import FORMAT
@@ -18,6 +19,7 @@ from cofcallbacks.schema import FORMAT
 def summarise(rows: Rows, segments: int, with_findings: bool = True) -> dict[str, Any]:
     segment, figures = rows.segment, Figures()
     manifest, failure = segment.manifest, failure_of(segment)
+    making_progress = is_making_progress(rows)
     gaps = find_gaps(rows)
     figures.values |= {
         "format": manifest.get("format", FORMAT),
@@ -30,7 +32,9 @@ def summarise(rows: Rows, segments: int, with_findings: bool = True) -> dict[str
         "clock": manifest.get("clock", "host"),
         "status": status_of(segment),
         "complete": not gaps.reasons,
+        "making_progress": making_progress,
         "failure": failure,
+        **later_outcomes(segment),
     }
     if gaps.reasons:
         figures.unmeasured["rows"] = gaps.reason

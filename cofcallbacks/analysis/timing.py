@@ -61,11 +61,9 @@ def total(rows: Rows, steps: pd.DataFrame, count: str) -> int | None:
 
 
 def rate_per_s(rows: Rows, count: str) -> float | None:
-    """The sum of the ranks' own rates, which stays right where a killed rank lacks its last rows."""
-    if total(rows, rows.steady, count) is None:
-        return None
-    by_rank = rows.steady.groupby("rank")[[count, "step_s"]].sum()
-    if len(by_rank) < rows.segment.ranks or (by_rank["step_s"] <= 0).any():
+    """The sum of the ranks' own rates, which stays right where a rank lacks some rows or some counts."""
+    by_rank = rows.counted(count).groupby("rank")[[count, "step_s"]].sum()
+    if len(by_rank) < max(1, rows.segment.ranks) or (by_rank["step_s"] <= 0).any():
         return None
     return float((by_rank[count] / by_rank["step_s"]).sum() / _sharing_ranks(rows))
 
@@ -104,9 +102,28 @@ def _add_mfu(rows: Rows, figures: Figures, no_steady: str | None) -> None:
     if no_steady or not flops:
         figures.lack(no_steady or rows.unmeasured("mfu") or rows.absent("CofTimer"), "mfu")
         return
-    units = len(steady) if flops["per"] == "steps" else steady[flops["per"]].sum(skipna=False)
-    mfu = float(np.float64(units) * flops["flops"] / flops["peak_flops"] / max(steady["step_s"].sum(), 1e-12))
-    figures.put("mfu", mfu, f"the FLOPs are known per {flops['per']}, and those were not counted")
+    counted = steady if flops["per"] == "steps" else rows.counted(flops["per"])
+    units = len(counted) if flops["per"] == "steps" else counted[flops["per"]].sum()
+    mfu = float(np.float64(units) * flops["flops"] / flops["peak_flops"] / max(counted["step_s"].sum(), 1e-12))
+    reason = f"the FLOPs are known per {flops['per']}, and those were not counted"
+    figures.put("mfu", mfu if len(counted) else None, reason)
+
+
+def _why_uncounted(rows: Rows, count: str) -> str:
+    said = (status.get("why_uncounted", {}).get(count) for status in rows.segment.statuses.values())
+    reason = rows.unmeasured("counting samples and tokens") or next(filter(None, said), _UNCOUNTED[count])
+    unknown = rows.steps[count].isna()
+    if unknown.all() or not unknown.any():
+        return reason
+    steps = rows.steps["step"]
+    return f"{steps[unknown].nunique():,} of {steps.nunique():,} steps went uncounted: {reason}"
+
+
+def _add_own_cost(rows: Rows, figures: Figures) -> None:
+    """Of the rank where it is highest, since the others wait for that one."""
+    statuses = rows.segment.statuses.values()
+    own_cost_s = max((status["own_cost_s"] for status in statuses if "own_cost_s" in status), default=None)
+    figures.put("own_cost_s", own_cost_s, "format 1 did not record it" if statuses else rows.absent("CofTimer"))
 
 
 def add_timing(rows: Rows, gaps: Gaps, figures: Figures) -> None:
@@ -124,12 +141,13 @@ def add_timing(rows: Rows, gaps: Gaps, figures: Figures) -> None:
     if not rows.segment.manifest and rows.fact("ranks") != 1:
         lacking = INCOMPLETE
     partial = INCOMPLETE if "steps" in gaps.tables else None
-    for count, uncounted in _UNCOUNTED.items():
-        uncounted = rows.unmeasured("counting samples and tokens") or uncounted
+    for count in _UNCOUNTED:
+        uncounted = _why_uncounted(rows, count)
         counted = None if lacking or partial else total(rows, steps, count)
         figures.put(count, counted, no_steps or lacking or partial or uncounted)
         figures.put(f"{count}_per_s", None if lacking else rate_per_s(rows, count), no_steady or lacking or uncounted)
     _add_mfu(rows, figures, no_steady)
+    _add_own_cost(rows, figures)
     if rows.on_device and (untimed := int(steps["step_s"].isna().sum())):
         figures.unmeasured["device times"] = f"{untimed} steps got no events, and have the host's times only"
     kind = rows.segment.manifest.get("device_kind", "cpu")

@@ -12,18 +12,20 @@ _GATE_EXCEEDED = 3
 
 
 def compare(
-    paths: Annotated[list[Path], typer.Argument(metavar="RUN RUN...", help="The first is the baseline.")],
+    paths: Annotated[
+        list[Path], typer.Argument(metavar="RUN RUN...", help="The first is the baseline. RUN:N is segment N.")
+    ],
     max_slowdown: Annotated[
         float | None,
-        typer.Option(metavar="PCT", help="Exit with 3 if a run's throughput is more than PCT % below the first's."),
+        typer.Option(metavar="PCT", help="Exit with 3 if a run is over PCT % slower, in its steps or overall."),
     ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Set runs side by side."""
     from cofcallbacks.analysis import comparison
     from cofcallbacks.analysis.run import load_run
-    from cofcallbacks.report.comparison import print_comparison
-    from cofcallbacks.report.terminal import console
+    from cofcallbacks.report.comparison import label, print_comparison
+    from cofcallbacks.report.terminal import console, plain
 
     if len(paths) < 2:
         raise InputError("Give two runs or more.")
@@ -36,12 +38,13 @@ def compare(
         print_comparison(console(), result)
     if max_slowdown is None:
         return
-    broken = [f"{run['path']} is {run['status']}" for run in result["runs"] if run["status"] != "completed"]
-    slow = [
-        f"{run['path']} is {run['slowdown_pct']:.1f}% slower, and the limit is {max_slowdown:g}%"
-        for run in result["runs"][1:]
-        if run["slowdown_pct"] > max_slowdown
-    ]
+    broken = [f"{label(run)} {run['flaw']}" for run in result["runs"] if run["flaw"]]
+    slow = []
+    for run in result["runs"][1:]:
+        overall_pct = run["overall_slowdown_pct"] if run["outside_phase"] else -math.inf
+        slowdown_pct, where = max((run["slowdown_pct"], "in its steps"), (overall_pct, "overall"))
+        if slowdown_pct > max_slowdown:
+            slow.append(f"{label(run)} is {slowdown_pct:.1f}% slower {where}, and the limit is {max_slowdown:g}%")
     for reason in (*broken, *slow):
-        print(f"cof: the gate fails: {reason}.", file=sys.stderr)
+        print(plain(f"cof: the gate fails: {reason}."), file=sys.stderr)
     raise typer.Exit(_GATE_EXCEEDED if slow else int(bool(broken)))

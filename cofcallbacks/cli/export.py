@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from cofcallbacks.cli.options import RunOrSweepPath, SegmentName, segment_choice
+from cofcallbacks.cli.options import RunOrSweepPath, SegmentName, path_and_segment
 from cofcallbacks.errors import CofError, InputError, log
 from cofcallbacks.schema import TABLES
 
@@ -22,7 +22,7 @@ def export(
         raise InputError("Say where to: --csv DIR or --parquet DIR.")
     for file in filter(Path.is_file, folders.values()):
         raise InputError(f"{file} is a file. Give a folder, which gets a file for each table.")
-    tables = open_tables(path, segment_choice(segment))
+    tables = open_tables(*path_and_segment(path, segment))
     files = [file for kind, folder in folders.items() for file in tables.export(folder.absolute(), kind)]
     if not files:
         raise CofError(f"{path} has no rows to export. `cof read` says what it holds.")

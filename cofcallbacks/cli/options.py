@@ -2,14 +2,16 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import typer
 
 from cofcallbacks.errors import InputError
+from cofcallbacks.store.run_name import SegmentChoice, split_segment
 
-RunPath = Annotated[Path, typer.Argument(metavar="RUN", help="A record, or a folder with exactly one below it.")]
-RunOrSweepPath = Annotated[Path, typer.Argument(metavar="RUN", help="A record, or a sweep's folder.")]
+RunOrSweepPath = Annotated[
+    Path, typer.Argument(metavar="RUN", help="A record, or a sweep's folder. RUN:N is its segment N.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 SegmentName = Annotated[
     str | None,
@@ -17,7 +19,7 @@ SegmentName = Annotated[
 ]
 
 
-def segment_choice(name: str | None) -> int | Literal["all"] | None:
+def segment_choice(name: str | None) -> SegmentChoice:
     if name is None:
         return None
     if name.lower() == "all":
@@ -25,6 +27,10 @@ def segment_choice(name: str | None) -> int | Literal["all"] | None:
     if not name.isdecimal():
         raise InputError(f"--segment takes a number or `all`, not {name!r}.")
     return int(name)
+
+
+def path_and_segment(path: Path, segment: str | None) -> tuple[Path, SegmentChoice]:
+    return split_segment(path, segment_choice(segment))
 
 
 def print_json(value: Any) -> None:

@@ -3,12 +3,14 @@ from typing import Annotated
 
 import typer
 
-from cofcallbacks.cli.options import AsJson, SegmentName, print_json, segment_choice
+from cofcallbacks.cli.options import AsJson, SegmentName, path_and_segment, print_json
 from cofcallbacks.errors import InputError
 
 
 def read(
-    path: Annotated[Path, typer.Argument(metavar="RUN", help="A record, a folder above one, or a Chrome trace.")],
+    path: Annotated[
+        Path, typer.Argument(metavar="RUN", help="A record, a folder above one, or a Chrome trace. RUN:N is segment N.")
+    ],
     as_json: AsJson = False,
     segment: SegmentName = None,
 ) -> None:
@@ -17,7 +19,7 @@ def read(
     from cofcallbacks.analysis.run import load_run
     from cofcallbacks.report.terminal import console, print_summary, print_trace_summary
 
-    choice = segment_choice(segment)
+    path, choice = path_and_segment(path, segment)
     if choice == "all":
         raise InputError("A summary is of one segment. Give its number; `all` is for `cof sql` and `cof export`.")
     run = None if path.is_file() else load_run(path, choice)

@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from cofcallbacks.cli.options import RunOrSweepPath, SegmentName, segment_choice
+from cofcallbacks.cli.options import RunOrSweepPath, SegmentName, path_and_segment
 from cofcallbacks.errors import InputError
 
 
@@ -19,7 +19,7 @@ def report(
 
     if output.is_dir():
         raise InputError(f"{output} is a folder. Give -o a file's name, such as {output / 'report.html'}.")
-    html = render(page_of(path, segment_choice(segment)))
+    html = render(page_of(*path_and_segment(path, segment)))
     output.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(output, html)
     print(output)

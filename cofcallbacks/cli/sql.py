@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from cofcallbacks.cli.options import AsJson, RunOrSweepPath, SegmentName, print_json, segment_choice
+from cofcallbacks.cli.options import AsJson, RunOrSweepPath, SegmentName, path_and_segment, print_json
 
 _ROWS_PRINTED = 1000
 
@@ -20,7 +20,7 @@ def sql(
     from cofcallbacks.report.terminal import console, print_listing
     from cofcallbacks.sweep.tables import open_tables
 
-    columns, rows = open_tables(path, segment_choice(segment)).query(query)
+    columns, rows = open_tables(*path_and_segment(path, segment)).query(query)
     if as_json:
         # A join gives some names twice, and an object can hold each only once.
         keys = [name if columns.index(name) == place else f"{name}_{place}" for place, name in enumerate(columns)]

@@ -3,10 +3,12 @@
 import re
 from typing import Any, NamedTuple
 
-from cofcallbacks.analysis.memory import SPLIT
+from cofcallbacks.analysis.memory import SPLIT, fullest_gpu, gpu_fill
 from cofcallbacks.analysis.wording import duration, number, size
 
 Summary = dict[str, Any]
+
+_PLACE_WORDS = (("at step", "step"), ("in", "phase"))
 
 
 class Listing(NamedTuple):
@@ -38,23 +40,52 @@ def headline(summary: Summary) -> str:
     return ", ".join(parts)
 
 
-def failure_place(summary: Summary) -> str:
-    failure = summary["failure"]
-    verb = {"oom": "Out of memory", "interrupted": "Interrupted"}.get(summary["status"], "Failed")
-    if failure["rank"] is None:
-        return verb
-    if failure["traceback"] is None:  # It was killed, and this is where it stood when it last wrote.
-        verb += ", last seen"
-    return f"{verb} on rank {failure['rank']}, at step {failure['step']}, in {failure['phase']}"
+def _failure_place(failure: dict[str, Any], status: str) -> str:
+    verb = {"oom": "out of memory", "interrupted": "interrupted"}.get(status, "failed")
+    where = [f"{word} {failure[key]}" for word, key in _PLACE_WORDS if failure[key] is not None]
+    if where and failure["traceback"] is None:  # It was killed, and this is where it stood when it last wrote.
+        where[0] = f"last seen {where[0]}"
+    return ", ".join([verb if failure["rank"] is None else f"{verb} on rank {failure['rank']}", *where])
+
+
+def failures(summary: Summary) -> list[dict[str, Any]]:
+    """The latest first, each with its `place` in words."""
+    found = []
+    if later := summary["later_failure"]:
+        stage = f" ({later['stage']})" if later["stage"] else ""
+        place = f"Later, in segment {later['segment']}{stage}: {_failure_place(later, later['status'])}"
+        found.append({**later, "place": place})
+    if failure := summary["failure"]:
+        found.append({**failure, "place": _failure_place(failure, summary["status"]).capitalize()})
+    return found
+
+
+def later_note(summary: Summary) -> str | None:
+    """For figures that are not of the latest thing that the user ran."""
+    if not summary["later_failure"] and not summary["later_unfinished"]:
+        return None
+    note = f"The figures are of the earlier segment {summary['segment']}."
+    if summary["later_unfinished"]:
+        return f"Segment {summary['later_unfinished']} has no ending: it is still running, or was killed. {note}"
+    return note
+
+
+def is_clean(summary: Summary) -> bool:
+    """Whether we may say "No findings": the run ended well or is getting on, and we have seen all of it."""
+    goes_well = summary["status"] == "completed" or summary["making_progress"]
+    saw_it_all = summary["complete"] and summary["step_s"] and not later_note(summary)
+    return bool(goes_well and saw_it_all and not summary["findings"])
 
 
 def phases(summary: Summary) -> Listing:
     rows = []
     for phase, total_s in summary["time_s"].items():
+        spread = summary["phase_s"].get(phase)
+        per_step = [duration(spread["p50"]), duration(spread["p95"])] if spread else ["", ""]
         if total_s:
-            spread = summary["phase_s"].get(phase)
-            per_step = [duration(spread["p50"]), duration(spread["p95"])] if spread else ["", ""]
             rows.append([phase, duration(total_s), f"{total_s / summary['wall_s']:.1%}", *per_step])
+        elif total_s is None and spread:
+            rows.append([phase, "-", "-", *per_step])
     if step_s := summary["step_s"]:
         rows.append(["whole step", "", "", duration(step_s["p50"]), duration(step_s["p95"])])
     return Listing("Time", ["phase", "total", "share", "p50", "p95"], rows)
@@ -63,12 +94,14 @@ def phases(summary: Summary) -> Listing:
 def _memory_facts(summary: Summary) -> list[tuple[str, str]]:
     memory, peak_bytes = summary["memory"], summary["peak_memory_bytes"]
     text = ", ".join(f"{name.upper()} {size(memory[f'{name}_bytes'])}" for name in ("ma", "mm", "mr"))
-    if memory["peak_phase"]:
-        text += f"; MM set in {memory['peak_phase']} at step {memory['peak_step']}"
     if peak_bytes and memory["source"] != "cuda":
         text += f"; peak resident {size(peak_bytes)}"
+    if memory["peak_phase"]:
+        text += f"; peak set in {memory['peak_phase']} at step {memory['peak_step']}"
     split = [f"{part} {size(count)}" for part in SPLIT if (count := memory[f"{part}_bytes"]) is not None]
     snapshot = [("snapshot", memory["snapshot"])] if "snapshot" in memory else []
+    if gpu := fullest_gpu(memory):
+        text += f"; summed over {len(memory['devices'])} GPUs, and {gpu_fill(gpu)}"
     return [("memory", text), *([("split", ", ".join(split))] if split else []), *snapshot]
 
 
@@ -100,8 +133,8 @@ def facts(summary: Summary) -> list[tuple[str, str]]:
         lines.append(("energy", _energy_fact(summary)))
     if summary["gpu"]:
         lines.append(("GPU", gpu_fact(summary["gpu"])))
-    if not summary["complete"]:
-        lines.append(("missing", summary["unmeasured"]["rows"]))
+    if summary["wall_s"] and (summary["own_cost_s"] or 0) >= max(0.5, 0.01 * summary["wall_s"]):
+        lines.append(("measuring", f"took {duration(summary['own_cost_s'])} of this time, which no finding counts"))
     return lines
 
 
@@ -150,6 +183,9 @@ def captured(summary: Summary) -> list[Listing]:
 def unmeasured(summary: Summary) -> list[tuple[str, str]]:
     """Each reason once, with the figures that it explains."""
     names_by_reason: dict[str, list[str]] = {}
-    for name, reason in summary["unmeasured"].items():
+    reasons = {name: reason for name, reason in summary["unmeasured"].items() if name != "rows"}  # That one leads.
+    if not any(summary.get("time_s", {}).values()):
+        reasons = {name.partition(".")[0] if name.startswith("time_s.") else name: why for name, why in reasons.items()}
+    for name, reason in reasons.items():
         names_by_reason.setdefault(reason, []).append(name)
     return [(", ".join(names), reason) for reason, names in names_by_reason.items()]

@@ -38,6 +38,10 @@ def _panels(run: Run) -> Iterator[Panel]:
     def notes(*labels: str) -> list[str]:
         return [facts[label] for label in labels if label in facts]
 
+    for failure in content.failures(summary)[1:]:
+        yield Panel(failure["place"], notes=[failure["error"], *filter(None, [failure.get("advice")])], wide=True)
+    if not summary["complete"]:
+        yield Panel("Missing from the record", notes=[summary["unmeasured"]["rows"]], wide=True)
     if summary["ranks"] and summary["wall_s"]:
         shares = [(phase, total_s / summary["wall_s"]) for phase, total_s in summary["time_s"].items() if total_s]
         yield Panel("Where the wall time went", listing=content.phases(summary), shares=shares, notes=notes("GPU"))
@@ -49,7 +53,7 @@ def _panels(run: Run) -> Iterator[Panel]:
     if watts := series.power_over_time(rows):
         yield Panel("Power", charts.power(watts), notes=notes("energy"))
     if len(table := series.phases_by_rank(rows)) > 1:
-        yield Panel("Ranks side by side", charts.phases_by_rank(table), notes=notes("missing"))
+        yield Panel("Ranks side by side", charts.phases_by_rank(table))
     for listing in content.captured(summary):
         yield Panel(listing.title, listing=listing)
     yield from _pairs("Settings", summary["settings"])
@@ -58,14 +62,23 @@ def _panels(run: Run) -> Iterator[Panel]:
 
 
 def _name(record: Path) -> str:
-    """Every default record is called `cof`, so its parent tells more."""
-    return record.parent.name if record.name == "cof" else record.name
+    """Every default record is called `cof` or `_cof`, so its parent tells more."""
+    return record.parent.name if record.name in ("cof", "_cof") else record.name
+
+
+def _badge(summary: Summary) -> str:
+    """Green only where all is well."""
+    if summary["later_failure"]:
+        return str(summary["later_failure"]["status"])
+    if summary["status"] != "completed":
+        return str(summary["status"])
+    return "unfinished" if summary["later_unfinished"] else "completed" if summary["complete"] else "incomplete"
 
 
 def run_page(run: Run) -> Page:
     summary = run.summary
-    failure = summary["failure"] and {**summary["failure"], "place": content.failure_place(summary)}
+    failure = next(iter(content.failures(summary)), None)
     about = [summary["settings"].get("model"), summary["framework"], content.headline(summary).partition(", ")[2]]
-    findings = summary["findings"] if summary["step_s"] or summary["findings"] else None
-    subtitle = ", ".join(filter(None, about))
-    return Page(_name(run.path), subtitle, summary["status"], _tiles(summary), list(_panels(run)), failure, findings)
+    findings = summary["findings"] if summary["findings"] or content.is_clean(summary) else None
+    subtitle = ". ".join(filter(None, [", ".join(filter(None, about)), content.later_note(summary)]))
+    return Page(_name(run.path), subtitle, _badge(summary), _tiles(summary), list(_panels(run)), failure, findings)

@@ -4,6 +4,7 @@ import re
 import shlex
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from rich import box
 from rich.console import Console, RenderableType
@@ -63,9 +64,8 @@ def print_facts(out: Console, facts: Iterable[tuple[str, str]], style: str = "")
         _print_trimmed(out, grid)
 
 
-def _print_failure(out: Console, summary: Summary) -> None:
-    failure = summary["failure"]
-    out.print(plain(f"{content.failure_place(summary)}: {failure['error']}"), style="bold red", soft_wrap=True)
+def _print_failure(out: Console, failure: dict[str, Any]) -> None:
+    out.print(plain(f"{failure['place']}: {failure['error']}"), style="bold red", soft_wrap=True)
     if failure["traceback"]:
         out.print(plain(failure["traceback"].rstrip()), style="dim", soft_wrap=True)
     if "advice" in failure:
@@ -74,18 +74,23 @@ def _print_failure(out: Console, summary: Summary) -> None:
 
 
 def print_summary(out: Console, summary: Summary, record: Path, short: bool = False) -> None:
-    if summary["failure"]:
-        _print_failure(out, summary)
+    for failure in content.failures(summary):
+        _print_failure(out, failure)
+    if note := content.later_note(summary):
+        out.print(note, style="yellow")
     out.print(plain(f"cofcallbacks: {content.headline(summary)}"), style="bold")
-    if summary["ranks"]:
-        print_listing(out, content.phases(summary), titled=False)
+    if not summary["complete"]:
+        out.print(plain(f"Missing from the record: {summary['unmeasured']['rows']}."), style="yellow")
+    if summary["ranks"] and (phases := content.phases(summary)).rows:
+        print_listing(out, phases, titled=False)
         out.print()
     print_facts(out, content.facts(summary))
     for finding in summary["findings"]:
         out.print(f"\n{content.finding_title(finding)}", style="bold yellow")
         _print_trimmed(out, Padding.indent(Text(plain(f"{finding['evidence']}\n{finding['advice']}")), 2))
-    if summary["step_s"] and not summary["findings"]:
-        out.print("\nNo findings: nothing stands out in this run.", style="green")
+    if content.is_clean(summary):
+        so_far = " so far" if summary["making_progress"] else ""
+        out.print(f"\nNo findings{so_far}: nothing stands out in this run.", style="green")
     if short:
         segment = f" --segment {summary['segment']}" if summary["segments"] > 1 else ""
         out.print(plain(f"Reopen with: cof read {shlex.quote(_nearby(record))}{segment}"), soft_wrap=True)

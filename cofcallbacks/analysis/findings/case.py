@@ -3,6 +3,7 @@
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 
 from cofcallbacks.analysis.rows import Rows
@@ -36,17 +37,42 @@ class Case:
     def speedup(self, lost_s: float) -> float:
         return round(self.wall_s / max(self.wall_s - lost_s, self.wall_s / 1000), 2)
 
+    def share(self, lost_s: float) -> str:
+        """Ranks differ a little in their steps and their wall time, which must not add up to more than the run."""
+        return f"{min(1.0, lost_s / self.wall_s):.0%} of the run"
+
+    @cached_property
+    def steps(self) -> pd.DataFrame:
+        """Without our own cost, which lies in `other`. A device's clock may have seen less of it than the host's."""
+        steps = self.rows.steps.copy(deep=False)
+        ours_s = np.minimum(steps["own_s"].fillna(0), steps["other_s"].fillna(0))
+        steps["other_s"], steps["step_s"] = steps["other_s"] - ours_s, steps["step_s"] - ours_s
+        return steps
+
+    def outside_steps(self, phase: str, column: str) -> float:
+        return float(self.rows.outside_steps[column].get(phase, 0.0))
+
+    def _waited_for_us(self, slow: pd.DataFrame) -> "pd.Series[bool]":
+        """Our cost on one rank holds up the others, in that step or in the next."""
+        if self.rows.segment.ranks < 2 or slow.empty:
+            return pd.Series(False, index=slow.index)
+        costs = pd.concat([rows[["step", "own_s"]].astype(float) for rows in (self.steps, self.rows.phase_spans)])
+        own_s = costs.groupby("step")["own_s"].max()
+        waits_s = slow["step"].map(own_s).fillna(0) + (slow["step"] - 1).map(own_s).fillna(0)
+        return waits_s > slow["excess_s"] / 2
+
     @cached_property
     def stalls(self) -> pd.DataFrame:
         """The slowest rank's row of each step that is far slower than the rest, with its `excess_s`."""
-        steps = self.rows.steps
+        steps = self.steps
         eligible = ~steps["warm_up"] & ~steps["profiled"]
         typical_s = steps.loc[eligible, "step_s"].median()
         slow = steps[eligible & (steps["step_s"] > max(_STALL_FACTOR * typical_s, typical_s + _STALL_LEAST_S))]
         slow = slow.assign(excess_s=slow["step_s"] - typical_s)
+        slow = slow[~self._waited_for_us(slow)]
         # The ranks that waited are as slow as the one that stalled, but they spent the time in backward.
-        own_s = slow["step_s"] - slow["backward_s"].fillna(0)
-        slow = slow.loc[own_s.groupby(slow["step"]).idxmax()]
+        working_s = slow["step_s"] - slow["backward_s"].fillna(0)
+        slow = slow.loc[working_s.groupby(slow["step"]).idxmax()]
         # Frequent slow steps are the run's nature, not stalls, unless we know their cause.
         explained = slow["epoch_start"] | slow["compiled"] | (slow["gc_s"] > slow["excess_s"] / 2)
         are_few = (~explained).sum() <= max(2, _FEW * self.summary["steps"])
@@ -55,10 +81,15 @@ class Case:
     @cached_property
     def usual(self) -> pd.DataFrame:
         """The steady steps without the stalls."""
-        steady = self.rows.steady
+        steady, steps = self.rows.steady.copy(deep=False), self.steps
+        for column in ("step_s", "other_s"):
+            steady[column] = steps.loc[steps["steady"], column].to_numpy()
         return steady[~steady["step"].isin(self.stalls["step"])] if len(self.stalls) else steady
 
     def over_the_run_s(self, *phases: str) -> float:
-        """What the phases cost in all, had every step been a usual one."""
-        per_step_s = sum(self.usual[f"{phase}_s"].sum() for phase in phases) / max(1, len(self.usual))
-        return float(per_step_s * self.summary["steps"])
+        """What the phases cost in all, had every step been a usual one, and never more than they really did."""
+        per_step_s = min(
+            sum(steps[f"{phase}_s"].sum() for phase in phases) / max(1, steps["step_s"].count())
+            for steps in (self.usual, self.steps)
+        )
+        return float(min(per_step_s * self.summary["steps"], self.wall_s))

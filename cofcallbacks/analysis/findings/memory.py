@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from cofcallbacks.analysis.findings.case import Case, Finding
+from cofcallbacks.analysis.memory import fullest_gpu, spreading_advice
 from cofcallbacks.analysis.wording import size
 from cofcallbacks.schema import GIB, MIB
 
@@ -60,11 +61,13 @@ def pressure(case: Case) -> Finding | None:
     limit_bytes, retries = memory["limit_bytes"], memory.get("allocator_retries", 0)
     unused_bytes = memory["mr_bytes"] - memory["mm_bytes"]
     fragmented = "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or pad batches to fewer distinct shapes."
+    where = ""
+    if gpu := fullest_gpu(memory):
+        peak_bytes, limit_bytes, where = gpu["peak_bytes"], gpu["limit_bytes"], f" on GPU {gpu['index']}"
     if peak_bytes and peak_bytes >= max(GIB, 0.92 * limit_bytes):
-        evidence = (
-            f"The peak of {size(peak_bytes)} is {peak_bytes / limit_bytes:.0%} of the {size(limit_bytes)} there are."
-        )
-        advice = case.words.smaller_batches()
+        share = peak_bytes / limit_bytes
+        evidence = f"The peak of {size(peak_bytes)}{where} is {share:.0%} of the {size(limit_bytes)} there are."
+        advice = spreading_advice(memory) + case.words.smaller_batches()
     elif retries >= 3 and retries >= 0.001 * case.summary["steps"]:
         evidence = f"The allocator ran out and emptied its cache {retries} times, waiting for the device each time."
         advice = fragmented

@@ -37,7 +37,7 @@ def straggler(case: Case) -> Finding | None:
         if delay_s >= 0.005 and delay_s >= 0.15 * step_s and lost_s >= LOST_LEAST_S / 2:
             evidence = (
                 f"Rank {rank} spends {duration(delay_s)} more in {phase} than the others, "
-                f"who wait for it: {delay_s / step_s:.0%} of a step."
+                f"who wait for it: {min(1.0, delay_s / step_s):.0%} of a step."
             )
             return Finding("straggler", rank, case.speedup(lost_s), evidence, _ADVICE.get(phase, _DEVICE_ADVICE))
     return None

@@ -44,8 +44,9 @@ def slowdown(case: Case) -> Finding | None:
     if len(by_step) < 40:
         return None
     # Per unit of work, so that a curriculum of longer and longer batches is no slowdown.
-    counts = (by_step[count] for count in ("padded_tokens", "samples") if (by_step[count] > 0).all())
+    counts = (by_step[count] for count in ("padded_tokens", "samples") if (by_step[count] > 0).mean() >= 0.5)
     work = next(counts, pd.Series(1.0, index=by_step.index))
+    by_step, work = by_step[work > 0], work[work > 0]
     times_s = (by_step["step_s"] / work * work.mean()).to_numpy()
     fifths_s = [float(np.median(fifth)) for fifth in np.array_split(times_s, 5)]
     plain_s = [float(np.median(fifth)) for fifth in np.array_split(by_step["step_s"].to_numpy(), 5)]
@@ -62,8 +63,9 @@ def slowdown(case: Case) -> Finding | None:
 
 
 def padding(case: Case) -> Finding | None:
-    tokens, padded = case.usual["tokens"].sum(skipna=False), case.usual["padded_tokens"].sum(skipna=False)
-    share = 1 - tokens / padded if padded > 0 else 0.0
+    counted = case.usual[["tokens", "padded_tokens"]].dropna()
+    tokens, padded = counted["tokens"].sum(), counted["padded_tokens"].sum()
+    share = 1 - tokens / padded if padded > 0 and len(counted) >= len(case.usual) / 2 else 0.0
     lost_s = share * case.over_the_run_s(FORWARD, BACKWARD, FORWARD_BACKWARD)
     if not (share >= 0.3 and lost_s >= LOST_LEAST_S):
         return None

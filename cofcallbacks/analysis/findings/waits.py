@@ -37,13 +37,13 @@ def slow_input(case: Case) -> Finding | None:
 
 
 def _large_share(case: Case, phase: str, share_least: float, advice: str) -> Finding | None:
-    lost_s = case.summary["time_s"][phase] or 0.0
+    # From the summary, which has the span too that a running or killed rank is in.
+    lost_s = (case.summary["time_s"][phase] or 0.0) - case.outside_steps(phase, "own_s")
     if lost_s < LOST_LEAST_S or lost_s < share_least * case.wall_s:
         return None
-    spans = case.rows.phase_spans
-    times = spans.loc[spans["name"] == phase, "step"].nunique()
-    evidence = f"{phase.capitalize()} took {duration(lost_s)}, {lost_s / case.wall_s:.0%} of the run"
-    evidence += f", at {times} of {case.summary['steps']} steps." if times else "."
+    times = int(case.outside_steps(phase, "times"))
+    evidence = f"{phase.capitalize()} took {duration(lost_s)}, {case.share(lost_s)}"
+    evidence += f", at {min(times, case.summary['steps'])} of {case.summary['steps']} steps." if times else "."
     return Finding(phase, None, case.speedup(lost_s), evidence, advice)
 
 
@@ -67,13 +67,11 @@ def slow_checkpoint(case: Case) -> Finding | None:
 
 
 def slow_other(case: Case) -> Finding | None:
-    spans = case.rows.phase_spans
-    between_s = spans.loc[spans["name"] == OTHER, "duration_s"].sum() / max(1, len(case.rows.segment.statuses))
-    within_s = case.over_the_run_s(OTHER)
-    lost_s = float(between_s + within_s)
+    between_s, within_s = case.outside_steps(OTHER, "total_s"), case.over_the_run_s(OTHER)
+    lost_s = between_s + within_s
     # The floor for a step keeps out the trainer's own bookkeeping, which is most of a tiny model's time.
     if not case.phases_are_true or lost_s < max(2.0, 0.3 * case.wall_s, 0.02 * case.summary["steps"]):
         return None
-    evidence = f"Logging, callbacks and hooks took {duration(lost_s)}, {lost_s / case.wall_s:.0%} of the run"
+    evidence = f"Logging, callbacks and hooks took {duration(lost_s)}, {case.share(lost_s)}"
     evidence += f", most of it {'within steps' if within_s > between_s else 'between or after epochs'}."
     return Finding(OTHER, None, case.speedup(lost_s), evidence, 'Find the slow one with `with coftimer("name"):`.')
