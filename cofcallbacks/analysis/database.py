@@ -99,6 +99,12 @@ def table_query(table: str, sources: Sequence[Source], columns: Sequence[str] | 
     return rows
 
 
+def count_query(stored_as: str, segment: Segment) -> str:
+    """Each rank, and how many rows of its file can be read, before any is dropped or merged into another table."""
+    table = "collectives" if stored_as == "collective_times" else stored_as
+    return f"SELECT rank, count(*) FROM ({_rows(table, [(segment, None)], stored_as)}) GROUP BY rank"
+
+
 def ordered(table: str, query: str, with_run: bool = False) -> str:
     order = {
         "steps": "rank, step",

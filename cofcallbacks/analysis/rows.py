@@ -108,10 +108,8 @@ class Rows:
         """By rank, how many rows of a table's file can be read. A table that we hold anyway is not read again."""
         if name not in self._counts:
             if name in ("energy", "collective_times"):  # Their rows are thinned, or merged into another table.
-                table = name.replace("collective_times", "collectives")
-                rows = database._rows(table, [(self.segment, None)], name)
                 with database.connect() as connection:
-                    counts = dict(connection.execute(f"SELECT rank, count(*) FROM ({rows}) GROUP BY rank").fetchall())
+                    counts = dict(connection.execute(database.count_query(name, self.segment)).fetchall())
             else:
                 held = self.steps if name == "steps" else self.memory if name == "memory" else self.table(name)
                 counts = held["rank"].value_counts().to_dict()
