@@ -8,8 +8,7 @@ from support.commands import ROOT, run
 
 
 @functools.cache
-def _site(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("wheel")
+def _site(folder):
     pip = (sys.executable, "-m", "pip", "--quiet")
     run(*pip, "wheel", "--no-deps", "--no-build-isolation", "--no-index", "--wheel-dir", folder, ROOT)
     run(*pip, "install", "--no-deps", "--no-index", "--target", folder / "site", *folder.glob("*.whl"))
@@ -18,7 +17,7 @@ def _site(tmp_path_factory):
 
 def install(tmp_path_factory, monkeypatch):
     """Subprocesses now import the wheel, and the examples lie in the current folder. Gives the wheel's folder."""
-    site = _site(tmp_path_factory)
+    site = _site(tmp_path_factory.getbasetemp() / "wheel")
     monkeypatch.setenv("PYTHONPATH", str(site))
     shutil.copytree(ROOT / "examples", "examples")
     shutil.copy(ROOT / "README.md", ".")  # The text that grid_hf.json trains on.
