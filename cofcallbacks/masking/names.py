@@ -25,7 +25,7 @@ _SERVICES = (
     "|hub|huggingface|kaggle|mistral|mlflow|neptune|ngc|openai|openrouter|slack|swanlab|telegram|wandb"
 )
 _OPENS = (
-    "access|account|admin|api|app|auth|bearer|client|deploy|encryption|license|master|oauth|private|refresh|sas"
+    "access|account|admin|api|app|auth|bearer|deploy|encryption|license|master|oauth|private|refresh|sas"
     "|secret|security|service|signing|ssh|subscription"
 )
 _HAS_LOGIN = "admin|db|ftp|login|mail|mongo|mysql|pg|postgres|proxy|redis|root|smtp|sql|ssh|user"
@@ -47,7 +47,7 @@ _RULES = [
     )
 ]
 # These are a credential's name only where no other word qualifies them.
-_ALONE = {"token": Named.KEY, "auth": Named.KEY, "pat": Named.KEY, "pass": Named.PASSWORD}
+_ALONE = {"token": Named.KEY, "auth": Named.KEY, "pass": Named.PASSWORD}
 _DIGEST = re.compile(r"\b(checksum|cid|commit|digest|etag|fingerprint|hash|ids?|md|revision|sha|uuid|version)$")
 
 

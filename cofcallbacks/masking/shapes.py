@@ -10,9 +10,9 @@ from cofcallbacks.masking.names import CERTAIN, Named, names_an_id
 
 Span = tuple[int, int]
 
-# Prefixes that services put on their tokens so that they can be recognised.
+# Prefixes that services put on their tokens so that they can be recognised. One starts a word, or follows an escape.
 _ISSUED = re.compile(
-    r"""(?<![A-Za-z0-9])(?:
+    r"""(?:(?<![A-Za-z0-9])|(?<=\\[nrt])|(?<=%[0-9A-F]{2})|(?<=[\d\[]m))(?:
       (?:hf|api_org)_[A-Za-z0-9]{34}(?![A-Za-z0-9]) | hf_(?:oauth|jwt)_[\w.-]{20,}   # Hugging Face
     | sk-(?:proj|svcacct|admin|ant|or|lf)-[\w-]{16,} | sk-[A-Za-z0-9]{20,}          # OpenAI, Anthropic and others
     | gh[opsur]_[A-Za-z0-9]{30,} | github_pat_\w{30,} | gl(?:pat|ptt|dt|rt|cbt)-[\w.-]{20,}
@@ -24,14 +24,14 @@ _ISSUED = re.compile(
     | (?:bot)?\d{8,12}:AA[\w-]{30,}                                                 # Telegram
     | (?:gsk_|r8_|npm_|pplx-|xai-|[rs]k_live_|[rs]k_test_)[A-Za-z0-9]{24,}
     | (?:nvapi-|dckr_pat_|pypi-Ag|hvs\.)[\w-]{24,} | dapi[0-9a-f]{32} | SG\.[\w-]{22}\.[\w-]{43}
-    | (?<![_-])eyJ[\w-]{10,}\.[\w-]{10,}\.[\w.-]*                                   # JSON Web Tokens
+    | (?<![\w-])eyJ[\w-]{10,}\.[\w-]{10,}\.[\w.-]*                                   # JSON Web Tokens
     )
     | -----BEGIN[A-Z ]{1,30}PRIVATE[A-Z ]{1,12}-----(?s:.*?)(?:-----END[A-Z ]{1,50}-----|\Z)
     """,
     re.VERBOSE | re.ASCII,
 )
-# The last group that matched is the secret.
-_IN_ADDRESSES = re.compile(
+# In addresses, and in commands that log in. The last group that matched is the secret.
+_BY_PLACE = re.compile(
     r"""https?://([^/\s'"]+)@
     | ://([^/:\s'"]*:[^/\s'"]+)@(?!sha256:)
     | ://([^/:\s'"]+:(?!\d+/)[^@\s'"]{1,200})@(?!sha256:)       # A password may have a slash, as a port has.
@@ -39,6 +39,8 @@ _IN_ADDRESSES = re.compile(
     | (?:hooks\.slack\.com/\w{1,20} | discord(?:app)?\.com/api(?:/v\d\d?)?/webhooks
          | webhook\.office\.com/\w{1,20} | /open-apis/bot/v2/hook | hc-ping\.com)/([^\s'"]+)
     | (?<!\S)(?:-u|--user)[ =]['"]?[a-z][\w.@-]*:(?![$/])([^\s'"]+)
+    | \blogin\b[^\n;|&]{0,100}?[ ]-p[ ]['"]?([^\s'"]+)
+    | \becho[ ]['"]?([^\s'"|]+)['"]?[ ]?\|[^\n;|&]{0,40}\blogin\b
     """,
     re.VERBOSE | re.IGNORECASE,
 )
@@ -49,15 +51,16 @@ _LONG_WORD = re.compile(r"(?<![^\s'\"=:,(\[])(?:[a-z]{2,8}[_-])?([A-Za-z0-9+/]{3
 _LOOK_BACK_CHARS = 40
 
 _UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
-_PIECE = re.compile(r"[A-Za-z0-9]{10,}")
+_PIECE = re.compile(r"[A-Za-z0-9]{12,}")
 _DIGITS_INSIDE = re.compile(r"[A-Za-z]\d+(?=[A-Za-z])")
 _SYLLABLE = re.compile(r"[a-z]{3,}")
+_NOT_HEX_WORD = re.compile(r"(?![a-f]{4})[a-z]{4}")
 _LOWER, _UPPER = re.compile(r"[a-z]"), re.compile(r"[A-Z]")
 _BASE64 = re.compile(r"[A-Za-z0-9+/]{20,}=*")
 _MADE_UP = re.compile(r"(?=.*[A-Za-z])(?=.*[\d!@#$%^&*?:])\S{6,}")
-# Nothing, a switch, a stand-in such as `<HUB_TOKEN>`, or where the shell or Hydra is to look the value up.
+# Nothing, a switch, a count, a stand-in such as `<HUB_TOKEN>`, or where the shell or Hydra is to look the value up.
 _NO_VALUE = re.compile(
-    r"(?i:|true|false|none|null)|\*+|\[\]|\{\}|<[\w|/ -]+>"
+    r"(?i:|true|false|yes|no|on|off|none|null)|-?\d\d?|\*+|\[\]|\{\}|<[\w|/ -]+>"
     r"|\$[A-Z_][A-Z0-9_]*|\$\{[\w.]+(?::\w+)?\}|\$\((?:cat |<)[^()]+\)"
 )
 _PATH_STARTS = ("/", "~/", "./", "../", "$HOME/")
@@ -69,14 +72,16 @@ def _mixes_cases(word: str) -> bool:
     return rarer_case >= 0.15 * len(word) and sum(map(len, _SYLLABLE.findall(word))) < 0.55 * len(word)
 
 
+def _is_jumbled(piece: str) -> bool:
+    is_a_name = len(piece) < 20 and _NOT_HEX_WORD.search(piece)  # Such as `resnet50x4v2`.
+    return (len(_DIGITS_INSIDE.findall(piece)) >= 2 and not is_a_name) or (len(piece) >= 16 and _mixes_cases(piece))
+
+
 def looks_random(value: str) -> bool:
     """True of hashes too, so it counts only where a name has raised the question."""
     if _UUID.search(value) or (_BASE64.fullmatch(value) and _mixes_cases(value)):
         return True
-    return any(
-        len(_DIGITS_INSIDE.findall(piece)) >= 2 or (len(piece) >= 16 and _mixes_cases(piece))
-        for piece in _PIECE.findall(value)
-    )
+    return any(map(_is_jumbled, _PIECE.findall(value)))
 
 
 def _is_path(value: str) -> bool:
@@ -101,7 +106,7 @@ def shaped_spans(text: str, name: str = "") -> Iterator[Span]:
     """Where the text holds a secret that needs no name to be known. `name` is that of the whole text."""
     for found in _ISSUED.finditer(text):
         yield found.span()
-    for found in _IN_ADDRESSES.finditer(text):
+    for found in _BY_PLACE.finditer(text):
         if not _NO_VALUE.fullmatch(found[found.lastindex or 0].rpartition(":")[2] or "x"):
             yield found.span(found.lastindex or 0)
     for url in _URL.finditer(text):

@@ -12,6 +12,7 @@ MASK = "***"
 _NAME = re.compile(
     r"(?<![\w.-])(?P<name>[\w.-]+)"
     r"(?P<joint>(?P<quote>\\?['\"]\]?)?(?: (?:provided|given|is))?[ \t]*(?:=(?!=)|:(?![:=]))[ \t]*|[ \t]+(?:is )?)"
+    r"(?:\\\r?\n[ \t]*)?"
 )
 _QUOTED = r"""[bfr]?"(?:\\.|[^"\\\n])*"?|[bfr]?'(?:\\.|[^'\\\n])*'?"""
 # A comma or a closing bracket belongs to the value only where the value goes on after it.
@@ -23,15 +24,17 @@ _VALUE = re.compile(
 _JOINED = re.compile(rf"""(?:(?!['"]?[\s,)\]}}])(?:(?!['"]$)(?:{_QUOTED})|{_BARE}))*""", re.MULTILINE)
 _TAKES_PAIRS = re.compile(r"(?:\bsetenv|\bENV|\bset -g?x| --(?:opts|options|cfg-options|set)\b.*) $")
 _HEADER = re.compile(r"(?:proxy-|set-)?(?:authorization|cookie)", re.IGNORECASE)
-_REST_OF_HEADER = re.compile(r"[^\n'\"]+")
-_NEXT_ARGUMENT = re.compile(rf"[ \t]+(?![-|<>#\\])({_QUOTED}|{_BARE})")
+_REST_OF_LINE = re.compile(r"[^\r\n'\"]+")
+_NEXT_ARGUMENT = re.compile(rf"[ \t]+(?:\\\r?\n[ \t]*)?(?![-|<>#\\])({_QUOTED}|{_BARE})")
+_YAML_ITEM = re.compile(r"\r?\n *- +([^\r\n]+)")
 # None of these holds the joint of another name, so no text is scanned twice over.
 _WORD = re.compile(r"[^\s,;&'\"=:()\[\]{}]+=*")
 _WORD_OR_LIST = re.compile(rf"\[[^\[\]]*\]|b?\\?['\"]?{_WORD.pattern}")
 # A traceback's line of source says where a value comes from, not what it is.
 _CODE = re.compile(r"[a-z_]+(?:\.[a-z_]+)*(?:\[['\"a-z]|\(['\"a-z)])|(?:self|args|cfg|config|opt|os|settings)\.[a-z_]")
-_VARIABLE = re.compile(r"[a-z_]+")
+_VARIABLE = re.compile(r"token|password|[a-z]*_[a-z_]+")
 _WORD_BEFORE = re.compile(r"[a-z] \Z|\{\Z")
+_LINE_START = re.compile(r"(?:\A|\n|  )\Z")
 _DECIDING_CHARS = 200
 
 
@@ -60,6 +63,9 @@ def _unquoted(value: str) -> str:
 
 def _certain_spans(text: str, found: re.Match[str], kind: Named) -> Iterator[Span]:
     name, start = found["name"], found.end()
+    while item := _YAML_ITEM.match(text, start):
+        yield item.span(1)
+        start = item.end()
     head = _VALUE.match(text, start, start + _DECIDING_CHARS)
     if not head or head[0].startswith("--"):
         return
@@ -71,8 +77,10 @@ def _certain_spans(text: str, found: re.Match[str], kind: Named) -> Iterator[Spa
         return
     if not is_secret(_unquoted(head[0]), kind, name):
         return
-    is_header = ":" in found["joint"] and _HEADER.fullmatch(name) and not found["quote"]
-    end = ((_REST_OF_HEADER if is_header else _VALUE).match(text, start) or _VALUE.match(text, start) or head).end()
+    # In YAML a password may have spaces.
+    is_yaml = kind is Named.PASSWORD and _LINE_START.search(text[max(0, found.start() - 2) : found.start()])
+    is_line = ":" in found["joint"] and not found["quote"] and (is_yaml or _HEADER.fullmatch(name))
+    end = ((_REST_OF_LINE if is_line else _VALUE).match(text, start) or _VALUE.match(text, start) or head).end()
     if not found["quote"]:
         end = (_JOINED.match(text, end) or head).end()
     yield start, end
