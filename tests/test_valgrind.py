@@ -17,9 +17,10 @@ SOURCE = ROOT / "tests/support/known_costs.c"
 def under(tool):
     """The tool's table, and what `cof read` says."""
     run("cc", "-g", "-O0", "-w", "-o", "program", SOURCE)
-    secrets = ("--api_key", "se <sam>e", "--password=sesame")
+    secrets = ("--api_key", "se <sam>e", "--password=sesame", "--api_keys", "Zq1", "Zq2", "--opts", "db.pwd", "Zq3")
     cof("run", "-p", tool, "-o", "out", "--", "./program", *secrets, status=4)
     assert files_holding("out", "sam&") == files_holding("out", "<sam") == files_holding("out", "sesame") == []
+    assert files_holding("out", "Zq") == []
     return load_run("out").table(tool), " ".join(cof("read", "out").stdout.split())
 
 

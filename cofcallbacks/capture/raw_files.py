@@ -1,12 +1,13 @@
 """Copies a tool's own files into the record, without the credentials on the command line."""
 
 import html
+import itertools
 import re
 import shutil
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
-from cofcallbacks.masking import MASK, is_credential, mask_text
+from cofcallbacks.masking import mask_command, mask_text
 
 _COMMAND_LINE = re.compile(r"cmd:|==\d+== Command:|\s*<line>Command:")
 _XML_ARGUMENT = re.compile(r"(\s*<arg>)(.*)(</arg>\s*)", re.DOTALL)
@@ -18,22 +19,27 @@ def _spellings(secret: str) -> set[str]:
     return {secret, for_shell, html.escape(secret, quote=False), html.escape(for_shell, quote=False)}
 
 
+def _masked_arguments(lines: Iterable[str], secrets: Collection[str]) -> Iterator[str]:
+    """Memcheck lists a command with one argument a line."""
+    parts = [found.groups() for found in map(_XML_ARGUMENT.fullmatch, lines) if found]
+    shown = mask_command([argument for _, argument, _ in parts], secrets)
+    return (opening + argument + closing for (opening, _, closing), argument in zip(parts, shown, strict=True))
+
+
+def _masked_lines(lines: Iterable[str], secrets: Collection[str]) -> Iterator[str]:
+    for line in lines:
+        text, closing, rest = line.partition("</line>")
+        yield mask_text(text, secrets) + closing + rest if _COMMAND_LINE.match(line) else line
+
+
 def _copy_masked(source: Path, target: Path, secrets: Collection[str]) -> None:
     spelt = {spelling for secret in secrets for spelling in _spellings(secret)}
-    flag = ""
     with (
         source.open(encoding="utf-8", errors="surrogateescape") as lines,
         target.open("w", encoding="utf-8", errors="surrogateescape") as copy,
     ):
-        for line in lines:
-            if argument := _XML_ARGUMENT.fullmatch(line):
-                follows_flag = flag.startswith("-") and "=" not in flag and is_credential(flag)
-                flag = argument[2]
-                line = argument[1] + (MASK if follows_flag else mask_text(flag, spelt)) + argument[3]
-            elif _COMMAND_LINE.match(line):
-                text, closing, rest = line.partition("</line>")
-                line = mask_text(text, spelt) + closing + rest
-            copy.write(line)
+        for are_arguments, run in itertools.groupby(lines, lambda line: bool(_XML_ARGUMENT.fullmatch(line))):
+            copy.writelines((_masked_arguments if are_arguments else _masked_lines)(run, spelt))
 
 
 def keep_raw_files(staging: Path, part: Path, secrets: Collection[str]) -> None:
