@@ -47,6 +47,12 @@ def test_lost_steps_cost_the_totals_and_not_the_wall_time(format, damage):
     assert summary["samples_per_s"] in (None, approx(80))
 
 
+def test_a_rank_with_only_its_warm_up_left_costs_the_rate_for_that_reason():
+    keep_lines(write_segment(ranks=2) / "rank-1/steps.jsonl", slice(3))
+    summary = load_run("cof").summary
+    assert (summary["samples_per_s"], summary["unmeasured"]["samples_per_s"]) == (None, "the record is incomplete")
+
+
 @both_formats
 def test_a_lost_span_is_noticed(format):
     (write_segment(format=format, spans=[{"name": "validation", "duration_s": 3}]) / "rank-0/spans.jsonl").unlink()

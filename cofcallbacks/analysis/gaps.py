@@ -37,7 +37,8 @@ class Gaps:
 
 def _produced(rows: Rows, status: dict[str, Any]) -> dict[str, int]:
     if "rows" in status:
-        return {name.removesuffix(".jsonl"): count for name, count in status["rows"].items()}
+        produced = {name.removesuffix(".jsonl"): count for name, count in status["rows"].items()}
+        return {name: count for name, count in produced.items() if name in (*TABLES, "collective_times")}
     # Format 1 has only the step under way. On a device, a running rank's rows wait for their events.
     return {} if rows.on_device and status["status"] == "unfinished" else {"steps": status["step"] - 1}
 
@@ -48,8 +49,9 @@ def _check_rank(rows: Rows, rank: int, status: dict[str, Any], last_step: int, g
     produced["steps"] = max(produced.get("steps", 0), last_step)
     gaps.steps = max(gaps.steps, produced["steps"])
     short = {table: read for table, count in produced.items() if (read := rows.counts(table).get(rank, 0)) < count}
+    of_all = "of its" if "rows" in status else "of at least"
     for table, read in short.items():
-        gaps.add(f"rank {rank} has {read:,} of its {produced[table]:,} rows of {table}", table)
+        gaps.add(f"rank {rank} has {read:,} {of_all} {produced[table]:,} rows of {table}", table)
     if "recording" in status.get("unmeasured", {}):
         gaps.add(f"the recording of rank {rank} was {status['unmeasured']['recording']}", *TABLES)
     if "rows" in status or short:

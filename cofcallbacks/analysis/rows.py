@@ -12,7 +12,7 @@ from cofcallbacks.errors import InputError, suggest
 from cofcallbacks.schema import STEP_PHASES, TABLES, warmup_steps
 from cofcallbacks.store.reader import Segment
 
-_COUNTS = ("micro_batches", "samples", "tokens", "padded_tokens")
+_COUNTS = ("samples", "tokens", "padded_tokens")
 _TIMES = tuple(f"{name}_s" for name in ("step", *STEP_PHASES))
 _FLAGS = ("epoch_start", "compiled", "profiled")
 _STEP_COLUMNS = ("step", "start_s", *_COUNTS, *_TIMES, "host_step_s", "gc_s", "own_s", *_FLAGS)
@@ -46,37 +46,42 @@ class Rows:
 
     @cached_property
     def steps(self) -> pd.DataFrame:
-        """Only the columns that analysis uses, plus `warm_up` and `steady`."""
+        """Only the columns that analysis uses, plus `warm_up` and `steady`. The steady rows come first, in no order."""
         steps = self._read_numbers("steps", (*_STEP_COLUMNS, *(_LAGS if self.on_device else ())))
-        first, last = (steps["step"].min(), steps["step"].max()) if len(steps) else (0, 0)
+        first, last = (steps["step"].min(), steps["step"].max()) if len(steps["step"]) else (0, 0)
         steps["warm_up"] = steps["step"] < first + warmup_steps(int(last - first) + 1)
         # One rank that compiles or profiles holds up all the others.
-        disturbed = steps["step"].isin(steps.loc[steps["compiled"] | steps["profiled"], "step"])
-        steps["steady"] = ~steps["warm_up"] & ~disturbed & steps["step_s"].notna()
-        return steps
+        disturbed = np.isin(steps["step"], steps["step"][steps["compiled"] | steps["profiled"]])
+        steps["steady"] = ~steps["warm_up"] & ~disturbed & ~np.isnan(steps["step_s"])
+        # Swapping the few other rows to the end makes `steady` a slice. A copy of a million rows takes 0.2 s.
+        edge = int(steps["steady"].sum())
+        early, late = np.flatnonzero(~steps["steady"][:edge]), edge + np.flatnonzero(steps["steady"][edge:])
+        for column in steps.values():
+            column[early], column[late] = column[late], column[early]
+        return pd.DataFrame(steps, copy=False)
 
     @cached_property
     def steady(self) -> pd.DataFrame:
-        return self.steps[self.steps["steady"]]
+        return self.steps.iloc[: self.steps["steady"].sum()]
 
     @cached_property
     def memory(self) -> pd.DataFrame:
         """The samples' levels, in the order in which each rank took them."""
         names = ("step", "start_s", "ma_bytes", "mm_bytes", "mr_bytes", "rss_bytes", "resting")
-        return self._read_numbers("memory", names).sort_values(["rank", "start_s", "step", "mm_bytes"])
+        return pd.DataFrame(self._read_numbers("memory", names)).sort_values(["rank", "start_s", "step", "mm_bytes"])
 
     def untimed_steps(self) -> pd.DataFrame:
         """The host's times of the steps that got no events. They are rare, so `steps` lacks these columns."""
         hosts = [f"host_{name}" for name in _TIMES]
         if self.steps["step_s"].notna().all():
             return pd.DataFrame(columns=hosts, dtype=float)
-        return self._read_numbers("steps", ["step_s", *hosts]).query("step_s.isna()")
+        return pd.DataFrame(self._read_numbers("steps", ["step_s", *hosts])).query("step_s.isna()")
 
-    def _read_numbers(self, table: str, names: Sequence[str]) -> pd.DataFrame:
-        """As plain floats and flags, in no order."""
+    def _read_numbers(self, table: str, names: Sequence[str]) -> dict[str, Any]:
+        """As arrays of plain floats and flags, in no order."""
         with database.connect() as connection:
             fetched = connection.execute(database.table_query(table, [(self.segment, None)], names)).fetchnumpy()
-        return pd.DataFrame({name: _plain(table, name, fetched.pop(name)) for name in ("rank", *names)}, copy=False)
+        return {name: _plain(table, name, fetched.pop(name)) for name in ("rank", *names)}
 
     @cached_property
     def phase_spans(self) -> pd.DataFrame:

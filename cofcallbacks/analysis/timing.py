@@ -141,11 +141,14 @@ def add_timing(rows: Rows, gaps: Gaps, figures: Figures) -> None:
     if not rows.segment.manifest and rows.fact("ranks") != 1:
         lacking = INCOMPLETE
     partial = INCOMPLETE if "steps" in gaps.tables else None
+    no_rate = no_steady or lacking
+    if not no_rate and steady["rank"].nunique() < rows.segment.ranks:
+        no_rate = partial or "some ranks wrote no step after the warm-up"
     for count in _UNCOUNTED:
         uncounted = _why_uncounted(rows, count)
         counted = None if lacking or partial else total(rows, steps, count)
         figures.put(count, counted, no_steps or lacking or partial or uncounted)
-        figures.put(f"{count}_per_s", None if lacking else rate_per_s(rows, count), no_steady or lacking or uncounted)
+        figures.put(f"{count}_per_s", None if no_rate else rate_per_s(rows, count), no_rate or uncounted)
     _add_mfu(rows, figures, no_steady)
     _add_own_cost(rows, figures)
     if rows.on_device and (untimed := int(steps["step_s"].isna().sum())):

@@ -81,9 +81,7 @@ class Case:
     @cached_property
     def usual(self) -> pd.DataFrame:
         """The steady steps without the stalls."""
-        steady, steps = self.rows.steady.copy(deep=False), self.steps
-        for column in ("step_s", "other_s"):
-            steady[column] = steps.loc[steps["steady"], column].to_numpy()
+        steady = self.steps.iloc[: len(self.rows.steady)]
         return steady[~steady["step"].isin(self.stalls["step"])] if len(self.stalls) else steady
 
     def over_the_run_s(self, *phases: str) -> float:
