@@ -1,21 +1,316 @@
-"""The FLOPs behind MFU, against torch's own counter."""
+"""The FLOPs behind MFU, against torch's own counter with eager attention."""
+
+import copy
+import json
+import os
+import sys
+from pathlib import Path
 
 import pytest
+import torch
 import transformers
 from pytest import approx
-from support.planted import BATCH, LENGTH, Plant, train
+from support import texts
+from support.commands import run, torchrun
+from support.planted import lightning_trainer, module_class
+from support.records import Loop
 from support.simulated import Clock
+from torch import nn
+from torch.utils.data import DataLoader
 
 from cofcallbacks import CofTimer, load_run
+from cofcallbacks.devices.base import Device
 
 pytestmark = pytest.mark.trainer
 
+LENGTH = 128
+BERT = {"vocab_size": 256, "hidden_size": 48, "num_hidden_layers": 2, "intermediate_size": 96}
 
-def test_mfu_from_the_models_own_estimate():
-    config = transformers.GPT2Config(n_layer=1, n_head=2, n_embd=16, vocab_size=16, n_positions=LENGTH)
-    clock, model = Clock(), transformers.GPT2LMHeadModel(config)
-    timer = CofTimer(peak_flops=1e9, device=clock.device())
-    train("transformers", [timer], Plant(clock.sleep, optimizer=0.01), model=model)
-    flops = 6 * model.num_parameters(exclude_embeddings=True) * BATCH * LENGTH
-    summary = load_run(".").summary
-    assert (summary["mfu"], summary["mfu_basis"]["source"]) == (approx(flops / 0.01 / 1e9), "the model's own estimate")
+
+def gpt2(attention):
+    config = transformers.GPT2Config(vocab_size=999, n_embd=32, n_layer=2, n_head=2, attn_implementation=attention)
+    return transformers.GPT2LMHeadModel(config)
+
+
+def bert(attention):
+    return transformers.BertForMaskedLM(transformers.BertConfig(**BERT, attn_implementation=attention))
+
+
+def lora(attention):
+    peft = pytest.importorskip("peft")
+    model = texts.llama(attention, num_hidden_layers=6)
+    return peft.get_peft_model(model, peft.LoraConfig(r=8, task_type="CAUSAL_LM"))
+
+
+def only_the_top(attention):
+    model = texts.llama(attention, num_hidden_layers=4)
+    nn.ModuleList([model.model.embed_tokens, *model.model.layers[:3]]).requires_grad_(False)
+    return model
+
+
+def train(model, batches, how=None, collator=None, timer=None, **options):
+    """One step for each batch, in their order."""
+
+    class Batches(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return (row for batch in batches for row in (batch if collator else texts.as_rows(batch)))
+
+    size = len(batches[0] if collator else batches[0]["input_ids"])
+    arguments = texts.arguments(max_steps=len(batches), per_device_train_batch_size=size, **options)
+    callbacks = [CofTimer(flops_per_step=how, peak_flops=1e12, **timer or {})]
+    transformers.Trainer(model, arguments, collator, Batches(), callbacks=callbacks).train()
+    return load_run(".")
+
+
+def counted(work, **options):
+    """The summary of a loop whose forward pass is `work`."""
+    loop = Loop(CofTimer(flops_per_step="count", peak_flops=1e12), **options)
+    for _ in range(3):
+        loop.timeline.work("data")
+        loop.timeline.work("forward")
+        loop.timeline.add_batch(*loop.recorder.counter.count(torch.ones(1, 2)))
+        work()
+        loop.clock.sleep(1)
+        loop.timeline.complete_step(0)
+    return loop.finish().summary
+
+
+@pytest.mark.parametrize("how", [None, "count"])
+@pytest.mark.parametrize("make", [gpt2, texts.llama, bert, lora, only_the_top])
+def test_real_architectures(make, how):
+    batch = texts.full_batch(2, LENGTH)
+    truth = texts.torchs_flops(make("eager"), batch)
+    assert texts.recorded_flops(train(make("sdpa"), [batch] * 2, how)) == approx(truth, rel=0.03)
+
+
+def test_a_classifiers_head_sees_one_token():
+    model = transformers.BertForSequenceClassification(
+        transformers.BertConfig(**BERT, num_labels=500, attn_implementation="eager")
+    )
+    batch = texts.full_batch(2, LENGTH) | {"labels": torch.tensor([1, 2])}
+    assert texts.recorded_flops(train(model, [batch] * 2)) == approx(texts.torchs_flops(model, batch), rel=0.01)
+
+
+@pytest.mark.parametrize(("how", "attention"), [(None, "sdpa"), ("count", "sdpa"), ("count", "eager")])
+def test_attention_follows_each_batchs_length(how, attention):
+    batches = [texts.full_batch(1, length) for length in (24, 512, 40, 256)]
+    truth = sum(texts.torchs_flops(texts.llama(), batch) for batch in batches[1:]) / 3
+    assert texts.recorded_flops(train(texts.llama(attention), batches, how)) == approx(truth, rel=0.001)
+
+
+@pytest.mark.parametrize(("how", "reentrant"), [(None, False), ("count", False), ("count", True)])
+def test_what_gradient_checkpointing_does_again_is_not_the_models_work(how, reentrant):
+    batch = texts.full_batch(2, LENGTH)
+    options = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": reentrant}}
+    record = train(texts.llama("sdpa"), [batch] * 2, how, **options)
+    assert texts.recorded_flops(record) == approx(texts.torchs_flops(texts.llama(), batch), rel=0.001)
+
+
+@pytest.mark.parametrize("keeps_apart", [False, True])
+def test_packed_sequences_attend_as_their_kernel_has_them(keeps_apart):
+    if not hasattr(transformers, "AttentionInterface"):
+        pytest.skip("this transformers takes no attention function of ours")
+    # Stands in for flash attention, which needs a GPU. Only its name matters.
+    transformers.AttentionInterface.register("apart", transformers.AttentionInterface()["sdpa"])
+    lengths, model = (100, 20, 8), texts.llama("apart" if keeps_apart else "sdpa")
+    record = train(model, [texts.rows(*lengths)] * 2, collator=transformers.DataCollatorWithFlattening())
+    rows = lengths if keeps_apart else [sum(lengths)]
+    truth = sum(texts.torchs_flops(texts.llama(), texts.full_batch(1, length)) for length in rows)
+    assert texts.recorded_flops(record) == approx(truth, rel=0.001)
+
+
+def test_the_users_own_count_of_tokens_leaves_the_flops_alone():
+    batch = texts.full_batch(2, 16)
+    record = train(texts.llama(), [batch] * 2, timer={"count_tokens": lambda batch: 5})
+    assert texts.recorded_flops(record) == approx(texts.torchs_flops(texts.llama(), batch), rel=0.001)
+
+
+def test_weights_that_zero_3_has_taken_away():
+    from cofcallbacks.callbacks.hf_work import model_flops
+
+    model = gpt2("eager")
+    truth, trainer = texts.torchs_flops(model, texts.full_batch(1, 8)), transformers.Trainer(model, texts.arguments())
+    for weight in model.parameters():  # As deepspeed.zero.Init leaves them.
+        weight.grad, weight.ds_numel, weight.ds_shape, weight.data = None, weight.numel(), weight.shape, torch.empty(0)
+    _, per_token, *rest = model_flops(trainer)
+    assert 8 * per_token == approx(truth, rel=0.02)
+    assert 8 * per_token + 64 * rest[1] == truth
+
+
+def test_experts_have_no_estimate_but_can_be_counted():
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.MixtralConfig(vocab_size=16, num_hidden_layers=1, attn_implementation="eager", **sizes)
+    model, batch = transformers.MixtralForCausalLM(config), texts.full_batch(2, 16)
+    assert "no formula for the FLOPs of mixtral" in train(model, [batch] * 2).summary["unmeasured"]["mfu"]
+    # The projections, the router, two of the eight experts, the head, and attention.
+    weights = 32 * (32 + 16 + 16 + 32) + 32 * 8 + 2 * 3 * 32 * 64 + 32 * 16 + 2 * 16 * 32
+    assert texts.recorded_flops(train(model, [batch] * 2, "count")) == approx(6 * weights * 32, rel=0.01)
+
+
+@pytest.mark.slow
+@pytest.mark.recent_torch
+def test_sharded_models():
+    run(*torchrun(2), Path(__file__).parent / "support/sharded_flops.py", env={"PYTHONPATH": os.pathsep.join(sys.path)})
+    found = json.loads(Path("flops.json").read_text())
+    assert found == dict.fromkeys(found, approx(1, rel=0.01))
+    assert len(found) == 7
+
+
+@pytest.mark.slow
+def test_each_architecture_with_a_formula_at_its_real_width():
+    from torch.utils.flop_counter import FlopCounterMode
+
+    from cofcallbacks.callbacks.hf_flops import CHECKED, estimate
+
+    pytest.importorskip("transformers", "5.0")
+    shares, length = {}, 512
+    for name in filter(transformers.CONFIG_MAPPING.__contains__, CHECKED):
+        config = transformers.AutoConfig.for_model(name, use_cache=False, layerdrop=0.0)
+        config.num_hidden_layers = 2
+        is_masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+        kind = transformers.AutoModelForMaskedLM if is_masked else transformers.AutoModelForCausalLM
+        with torch.device("meta"), FlopCounterMode(display=False) as counter:
+            model, ids = kind.from_config(config, attn_implementation="eager").train(), torch.ones(1, length).long()
+            try:
+                logits = model(ids, attention_mask=torch.ones_like(ids)).logits
+            except (RuntimeError, NotImplementedError):  # It looked at the mask's values, and a meta tensor has none.
+                logits = model(ids, attention_mask=torch.ones(1, 1, length, length)).logits
+            logits.sum().backward()
+        formula = estimate(model)
+        shares[name] = (formula.flops + formula.per_pair * length) * length / counter.get_total_flops()
+    assert shares == dict.fromkeys(shares, approx(1, rel=0.01))
+    assert len(shares) > 40
+
+
+@pytest.mark.slow
+def test_distilgpt2():
+    try:
+        model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", attn_implementation="eager")
+    except OSError:
+        pytest.skip("distilgpt2 cannot be downloaded")
+    batch = texts.full_batch(1, 64)
+    truth = texts.torchs_flops(model, batch)
+    assert texts.recorded_flops(train(model, [batch] * 2, optim="sgd")) == approx(truth, rel=0.001)
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_a_compiled_model_is_counted_and_stays_compiled(fullgraph):
+    if not hasattr(torch.compiler, "set_stance"):
+        pytest.skip("needs torch 2.6")
+    torch.compiler.reset()
+    compiled_calls = []
+
+    def backend(graph, inputs):
+        return lambda *args: (compiled_calls.append(1), graph(*args))[1]
+
+    class Module(module_class()):
+        def training_step(self, batch, batch_idx):
+            return self.layer(batch).sum()
+
+    module = Module(None)
+    module.layer = torch.compile(nn.Sequential(nn.Linear(8, 16), nn.ReLU()), backend=backend, fullgraph=fullgraph)
+    timer = CofTimer(flops_per_step="count", peak_flops=1e12)
+    lightning_trainer([timer], 6, limit_val_batches=0).fit(module, DataLoader([torch.ones(8)] * 24, 4))
+    assert len(compiled_calls) == 5
+    assert texts.recorded_flops(load_run(".")) == approx(4 * 2 * 2 * 8 * 16)
+
+
+def test_a_torch_that_cannot_pause_compiling_does_not_count_compiled_code(monkeypatch):
+    monkeypatch.delattr(torch.compiler, "set_stance", raising=False)
+    torch.compiler.reset()
+    matrix = torch.ones(4, 4)
+    assert counted(lambda: matrix @ matrix)["mfu_basis"]["flops"] == 128
+    square = torch.compile(lambda x: x @ x, backend="eager")
+    assert "needs torch 2.6" in counted(lambda: square(matrix))["unmeasured"]["mfu"]
+
+
+@pytest.mark.recent_torch
+@pytest.mark.parametrize(
+    "compiled", [pytest.param(True, marks=pytest.mark.filterwarnings("error:flex_attention")), False]
+)
+def test_flex_attention_costs_only_the_mfu(compiled):
+    from torch.nn.attention.flex_attention import flex_attention
+
+    torch.compiler.reset()
+    attend = torch.compile(flex_attention, backend="eager", fullgraph=True) if compiled else flex_attention
+    query, results = torch.randn(1, 2, 16, 16), []
+    summary = counted(lambda: results.append(attend(query, query, query)))
+    assert (summary["mfu"], "FlexAttention skips" in summary["unmeasured"]["mfu"]) == (None, True)
+    torch.testing.assert_close(results, [nn.functional.scaled_dot_product_attention(query, query, query)] * 3)
+
+
+def test_a_formula_that_fails_costs_only_the_mfu(monkeypatch):
+    from torch.utils.flop_counter import flop_registry
+
+    monkeypatch.setitem(flop_registry, torch.ops.aten.mm, lambda *args, **kwargs: 1 / 0)
+    matrix = torch.ones(4, 4)
+    summary = counted(lambda: matrix @ matrix)
+    assert (summary["steps"], summary["mfu"], "ZeroDivisionError" in summary["unmeasured"]["mfu"]) == (3, None, True)
+
+
+def test_a_product_without_a_formula_is_not_taken_for_free():
+    matrix = torch.ones(4, 4)
+    summary = counted(lambda: (matrix @ matrix, torch.addbmm(matrix, matrix[None], matrix[None])))
+    assert (summary["mfu"], "aten.addbmm" in summary["unmeasured"]["mfu"]) == (None, True)
+
+
+def test_a_forward_pass_on_other_threads_is_not_taken_for_free():
+    layer = nn.Linear(4, 4)
+
+    def as_data_parallel_does():
+        from concurrent.futures import ThreadPoolExecutor
+
+        with ThreadPoolExecutor() as pool:
+            pool.submit(layer, torch.ones(2, 4)).result().sum().backward()
+
+    assert "other threads" in counted(as_data_parallel_does)["unmeasured"]["mfu"]
+
+
+def test_counting_leaves_the_weights_as_they_were():
+    model = gpt2("sdpa")
+    twin = copy.deepcopy(model)
+    train(model, [texts.full_batch(2, 16)] * 2, "count")
+    train(twin, [texts.full_batch(2, 16)] * 2)
+    assert all(map(torch.equal, model.parameters(), twin.parameters()))
+
+
+@pytest.mark.parametrize(("later_side", "flops"), [(8, 2 * 2 * 2 * 3 * 8 * 8), (16, None)])
+def test_a_count_holds_only_for_inputs_of_its_size(later_side, flops):
+    class Module(module_class()):
+        def training_step(self, batch, batch_idx):
+            return self.layer(batch).sum()
+
+    module = Module(None)
+    module.layer = nn.Conv2d(3, 1, 1)
+    images = [torch.ones(3, 8, 8)] * 2 + [torch.ones(3, later_side, later_side)] * 4
+    timer = CofTimer(flops_per_step="count", peak_flops=1e12)
+    lightning_trainer([timer], 3, limit_val_batches=0).fit(module, DataLoader(images, 2))
+    if flops:
+        assert texts.recorded_flops(load_run(".")) == approx(flops)
+    else:
+        assert "differ in size" in load_run(".").summary["unmeasured"]["mfu"]
+
+
+@pytest.mark.parametrize(
+    ("names", "peak_of_each", "peak_flops"),
+    [
+        (("NVIDIA H200",) * 4, None, 4 * 989e12),
+        (("NVIDIA H200", "NVIDIA A100-SXM4-80GB"), None, 989e12 + 312e12),
+        (("Mystery",) * 2, 1e14, 2e14),
+        (("NVIDIA H200", "Mystery"), None, None),
+    ],
+)
+def test_the_peak_is_that_of_all_the_gpus_in_use(names, peak_of_each, peak_flops):
+    device = type("Several", (Device,), {"name": names[0], "names": names})(Clock())
+    loop = Loop(CofTimer(flops_per_step=1e14, peak_flops=peak_of_each), device=device).steps(5, forward=1.0)
+    summary = loop.finish().summary
+    if peak_flops:
+        assert summary["mfu"] == approx(1e14 / peak_flops) == loop.points[-1][1]["cof_speed/mfu"]
+    else:
+        assert (summary["mfu"], "no peak is known for Mystery" in summary["unmeasured"]["mfu"]) == (None, True)
+
+
+def test_one_uncounted_step_does_not_cost_the_loggers_their_mfu():
+    loop = Loop(CofTimer(peak_flops=1e12), model_flops=lambda: ("samples", 1e11))
+    loop.steps(4, forward=1.0).steps(1, counts=(None, None, None), forward=3.0).steps(4, forward=1.0).finish()
+    assert loop.points[-1][1]["cof_speed/mfu"] == approx(0.4)

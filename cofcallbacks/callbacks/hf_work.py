@@ -1,33 +1,38 @@
 """How much work a transformers Trainer's batch is: its samples, its tokens and its FLOPs."""
 
+import weakref
+from collections.abc import Sequence
 from typing import Any
 
+from cofcallbacks.callbacks.hf_flops import estimate
 from cofcallbacks.devices.base import Device
+from cofcallbacks.recording.batch_texts import Conventions
 from cofcallbacks.recording.batches import BatchCounter
 
-
-def _pad_token_id(trainer: Any) -> int | None:
-    tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
-    pad_id = getattr(tokenizer, "pad_token_id", None)
-    # Where the end-of-text token doubles as padding, it is real in a batch that has no mask.
-    return pad_id if pad_id != getattr(tokenizer, "eos_token_id", None) else None
+# Their steps are known to run the model once on each batch. Others add a reference model, a teacher, or generation.
+_ONE_PASS = ("transformers.", "trl.trainer.sft_trainer", "trl.trainer.reward_trainer")
 
 
-def model_flops(trainer: Any) -> tuple[str, float] | None:
-    """Six per parameter and token, as the Trainer reckons. That holds only for one stack with every weight trained."""
+def model_flops(trainer: Any) -> Any:
+    """A `ModelFlops`, for the probe."""
+    for name in ("compute_loss", "training_step"):
+        if not getattr(type(trainer), name).__module__.startswith(_ONE_PASS):
+            return f"{type(trainer).__name__} has its own {name}, which may run more than one pass of the model"
+    if getattr(trainer, "get_tp_size", lambda: 1)() > 1:
+        return "tensor parallelism hides the layers' widths"
+    return estimate(trainer.model)
+
+
+def _setup(trainer: Any) -> tuple[Conventions, Sequence[Any]]:
     model = trainer.model
-    if getattr(model, "main_input_name", None) != "input_ids" or not hasattr(model, "num_parameters"):
-        return None
-    parameters = model.num_parameters(exclude_embeddings=True)
-    if parameters != model.num_parameters(only_trainable=True, exclude_embeddings=True):
-        return None
-    if getattr(model.config, "is_encoder_decoder", False) or any("expert" in n for n, _ in model.named_parameters()):
-        return None
-    return "padded_tokens", 6.0 * parameters
+    known = Conventions().with_config(getattr(model, "config", None)).with_tokenizer(trainer.processing_class)
+    is_causal = not known.has_decoder and hasattr(model, "can_generate") and model.can_generate()
+    return known._replace(labels_show_length=is_causal), [trainer.callback_handler.train_dataloader]
 
 
 def counter(trainer: Any, device: Device) -> BatchCounter:
-    return BatchCounter(device, _pad_token_id(trainer))
+    ref = weakref.ref(trainer)
+    return BatchCounter(device, lambda: _setup(ref()))
 
 
 def data_ranks(trainer: Any) -> int:

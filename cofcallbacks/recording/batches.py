@@ -1,131 +1,190 @@
 """Counts the samples and tokens in a batch without waiting for the device."""
 
-import contextlib
+import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import astuple, dataclass
 from typing import Any
 
 from torch import Tensor
 
 from cofcallbacks.devices.base import Device
+from cofcallbacks.recording.batch_parts import Parts, parts_of
+from cofcallbacks.recording.batch_samples import SECOND, SampleCounter
+from cofcallbacks.recording.batch_texts import Conventions, Text, Uncounted
 from cofcallbacks.recording.entry import Counts
 
 CountFunction = Callable[[Any], Any]
+# The conventions, and the loaders where nobody calls `expect`. Asked at the first batch, when a trainer has them all.
+Setup = Callable[[], tuple[Conventions, Sequence[Any]]]
 
 _NO_COUNTS: Counts = (None, None, None)
-_DEPTH_MOST = 3
+_NO_TEXT = Uncounted("a batch had no tensor of input_ids")
+_TOO_MANY = Uncounted("a batch had more parts than are looked at")
+_NOT_ONE_EACH = Uncounted("a batch did not hold one batch of each loader")
+_ELSEWHERE = Uncounted("a batch lay on a device that cannot be read without a wait")
 
 
-def _text_counts(batch: Mapping[str, Any], pad_token_id: int | None) -> Counts | None:
-    ids, mask = batch.get("input_ids"), batch.get("attention_mask")
-    if not isinstance(ids, Tensor) or ids.dim() < 2:
-        return None
-    if isinstance(mask, Tensor) and mask.shape == ids.shape:
-        return ids.size(0), mask.count_nonzero(), ids.numel()
-    samples: Any = ids.size(0)
-    positions = batch.get("position_ids")
-    if samples == 1 and isinstance(positions, Tensor) and positions.shape == ids.shape:
-        samples = (positions == 0).count_nonzero()  # Padding-free: one row holds all the sequences.
-    if pad_token_id is not None:
-        return samples, (ids != pad_token_id).count_nonzero(), ids.numel()
-    return samples, (ids.numel() if mask is None else None), ids.numel()
+@dataclass(slots=True)
+class Sizes:
+    """Running totals of what FLOPs grow with."""
+
+    batches: int = 0
+    samples: int = 0
+    # Of the largest tensor of each batch that has no text.
+    elements: int = 0
+    padded_tokens: int = 0
+    # Of a query and a key, where each token attends to its whole row.
+    pairs: int = 0
+    packed_batches: int = 0
+    # Where each attends only to its own sequence. From a device these two arrive late, and together.
+    packed_tokens: int = 0
+    packed_pairs: int = 0
+
+    def since(self, earlier: "Sizes") -> "Sizes":
+        return Sizes(*(now - then for now, then in zip(astuple(self), astuple(earlier), strict=True)))
+
+
+class _WithPairs:
+    """A count with a packed batch's pairs in tow. The time line calls `int` once, when both copies have arrived."""
+
+    def __init__(self, count: Any, pairs: Any, tokens: int, sizes: Sizes) -> None:
+        self._count, self._pairs, self._tokens, self._sizes = count, pairs, tokens, sizes
+
+    def __int__(self) -> int:
+        self._sizes.packed_pairs += int(self._pairs)
+        self._sizes.packed_tokens += self._tokens
+        return int(self._count)
 
 
 def _total(counts: Sequence[Any]) -> Any:
-    return None if not counts or any(count is None for count in counts) else sum(counts[1:], counts[0])
-
-
-class _Source:
-    """A loader, as a check on a length: a list of images shares its channels, and a padded sequence may lead."""
-
-    def __init__(self, loader: Any = None) -> None:
-        size = getattr(loader, "batch_size", None)
-        self._full = size if isinstance(size, int) else None
-        self._last, self._was_full = None, False
-        with contextlib.suppress(AttributeError, TypeError, NotImplementedError):  # No sampler, or one of no length.
-            self._last = len(loader.sampler) % size if isinstance(size, int) and size else None
-
-    def could_give(self, samples: int) -> bool:
-        if self._full is None or samples == self._full:
-            self._was_full = True
-            return True
-        return samples < self._full and (self._was_full or samples == self._last)
-
-
-def _counts(batch: Any, source: _Source, pad_token_id: int | None) -> Counts:
-    """The samples are the length that all parts share. Where they disagree, any choice would be a guess."""
-    sizes: set[int | None] = set()
-    texts, level, depth = [], [batch], 0
-    while level and depth <= _DEPTH_MOST:
-        items, level, depth = level, [], depth + 1
-        for item in items:
-            if isinstance(item, (list, tuple)):
-                level += item
-            elif isinstance(item, Tensor):
-                if shape := item.shape:
-                    sizes.add(shape[0])
-            elif isinstance(item, (dict, Mapping)):
-                if "input_ids" in item and (text := _text_counts(item, pad_token_id)):
-                    texts.append(text)
-                else:
-                    level += item.values()
-    if not texts:
-        samples = sizes.pop() if len(sizes) == 1 else getattr(batch, "num_graphs", None)
-        return (samples if isinstance(samples, int) and source.could_give(samples) else None), None, None
-    if len(texts) == 1 and not sizes:
-        return texts[0]
-    lengths, tokens, padded = zip(*texts, strict=True)
-    sizes.update(length if isinstance(length, int) else None for length in lengths)
-    return (sizes.pop() if len(sizes) == 1 else None), _total(tokens), _total(padded)
+    if len(counts) == 1:
+        return counts[0]
+    return next((count for count in counts if isinstance(count, Uncounted)), None) or sum(counts[1:], counts[0])
 
 
 class BatchCounter:
-    def __init__(self, device: Device, pad_token_id: int | None) -> None:
+    def __init__(self, device: Device, setup: Setup | None = None) -> None:
         self.count_samples: CountFunction | None = None
         self.count_tokens: CountFunction | None = None
         self.on_error: Callable[[Exception], None] | None = None
+        self.why_uncounted: dict[str, str] = {}
+        self.sizes = Sizes()
+        # Off unless somebody needs them, since they cost kernels.
+        self.counts_packed_pairs = False
         self._device = device
-        self._pad_token_id = pad_token_id
-        self._sources = [_Source()]
+        self._setup = setup
+        self._conventions = Conventions()
+        self._sources = [(SampleCounter(), self._conventions)]
+        self._loaders: Sequence[Any] | None = None
+        self._packed: list[Text] = []
         self._enabled = True
 
     def expect(self, loaders: Sequence[Any]) -> None:
         """With several loaders, a batch holds one batch of each."""
-        self._sources = [_Source(loader) for loader in loaders]
+        self._loaders = loaders
 
     def count(self, batch: Any) -> tuple[Counts, bool]:
         """The counts, and whether any of them is still on its way from the device."""
         if not self._enabled:
             return _NO_COUNTS, False
         try:
+            if self._setup or self._loaders:
+                self._prepare()
             sources = self._sources
-            counts = _counts(batch, sources[0], self._pad_token_id) if len(sources) == 1 else self._combined(batch)
-            if counts[2] is None and not self.count_samples and not self.count_tokens:
-                return counts, False
-            return self._completed(batch, *counts)
+            samples, tokens, padded = self._one(batch, *sources[0]) if len(sources) == 1 else self._combined(batch)
+            if self.count_samples:
+                samples = self.count_samples(batch)
+            if self.count_tokens:
+                tokens, padded = self.count_tokens(batch), None  # What the user leaves out need not be padding.
+            samples, tokens = self._fetch("samples", samples), self._fetch("tokens", tokens)
+            self.sizes.batches += 1
+            if isinstance(samples, int):
+                self.sizes.samples += samples
+            if self._packed:
+                samples = self._with_pairs(samples)
+            return (samples, tokens, padded), not (isinstance(samples, int | None) and isinstance(tokens, int | None))
         except Exception as error:
             self._enabled = False
             if self.on_error:
                 self.on_error(error)
             return _NO_COUNTS, False
 
+    def _prepare(self) -> None:
+        loaders, self._loaders = self._loaders, None
+        if self._setup:
+            self._conventions, own_loaders = self._setup()
+            loaders, self._setup = loaders or own_loaders or [None], None
+        self._sources = [
+            (SampleCounter(loader), self._conventions.with_collator(getattr(loader, "collate_fn", None)))
+            for loader in loaders or ()
+        ]
+
     def _combined(self, batch: Any) -> Counts:
-        parts = list(batch.values()) if isinstance(batch, Mapping) else batch
-        if not isinstance(parts, list | tuple) or len(parts) != len(self._sources):
-            return _NO_COUNTS
-        given = (pair for pair in zip(parts, self._sources, strict=True) if pair[0] is not None)
-        each = [_counts(part, source, self._pad_token_id) for part, source in given]
-        texts = [counts for counts in each if counts[2] is not None]
-        return _total([c[0] for c in each]), _total([c[1] for c in texts]), _total([c[2] for c in texts])
+        batches = list(batch.values()) if isinstance(batch, Mapping) else batch
+        if not isinstance(batches, list | tuple) or len(batches) != len(self._sources):
+            return _NOT_ONE_EACH, _NOT_ONE_EACH, None
+        each = [self._one(one, *source) for one, source in zip(batches, self._sources, strict=True) if one is not None]
+        samples, texts = _total([counts[0] for counts in each]), [counts for counts in each if counts[2] is not None]
+        if not texts:
+            return samples, _NO_TEXT, None
+        return samples, _total([counts[1] for counts in texts]), sum(counts[2] for counts in texts)
 
-    def _completed(self, batch: Any, samples: Any, tokens: Any, padded: Any) -> tuple[Counts, bool]:
-        if self.count_samples:
-            samples = self.count_samples(batch)
-        if self.count_tokens:
-            tokens, padded = self.count_tokens(batch), None
-        samples, tokens = self._fetch(samples), self._fetch(tokens)
-        return (samples, tokens, padded), isinstance(samples, Tensor) or isinstance(tokens, Tensor)
+    def _one(self, batch: Any, source: SampleCounter, known: Conventions) -> Counts:
+        parts = parts_of(batch)
+        if parts.texts and parts.whole:
+            return self._of_texts(parts, source, known)
+        self.sizes.elements += max(map(math.prod, parts.shapes), default=0)
+        graphs = None if parts.shapes else getattr(batch, "num_graphs", None)  # PyTorch Geometric's batches.
+        samples = graphs if isinstance(graphs, int) else source.count(parts, known.sequence_first)
+        return samples, _TOO_MANY if parts.texts else _NO_TEXT, None
 
-    def _fetch(self, count: Any) -> Any:
-        if isinstance(count, Tensor) and not count.is_cpu:
-            return self._device.read_later(count)
-        return None if count is None else int(count)
+    def _of_texts(self, parts: Parts, source: SampleCounter, known: Conventions) -> Counts:
+        packed = [text for text in parts.texts if text.is_packed()]
+        samples: Any = None if packed else source.count(parts, known.sequence_first)
+        along = 0 if source.layout == SECOND else -1
+        tokens, padded = [], 0
+        for text in parts.texts:
+            if text in packed:
+                sequences, real = text.packed_counts(known)
+                samples = sequences if samples is None else samples  # A query and its answer are one sample.
+            else:
+                real = 0 if self.count_tokens else text.tokens(known)
+            tokens += [real] * text.passes
+            tensors = [text.ids] * text.passes
+            if (targets := text.targets(known)) is not None:
+                tokens.append(0 if self.count_tokens else text.target_tokens(targets, known))
+                tensors.append(targets)
+            for tensor in tensors:
+                padded += tensor.numel()
+                self.sizes.pairs += tensor.numel() * tensor.size(along)
+        self.sizes.padded_tokens += padded
+        if packed:
+            self.sizes.packed_batches += 1
+            self._packed += packed if self.counts_packed_pairs else ()
+        return samples, _total(tokens), padded
+
+    def _with_pairs(self, samples: Any) -> Any:
+        texts, self._packed = self._packed, []
+        each = [text.packed_pairs() for text in texts]
+        if samples is None or any(pairs is None for pairs in each):
+            return samples
+        pairs = self._read(_total(each))
+        if pairs is None:
+            return samples
+        carrier = _WithPairs(samples, pairs, sum(text.ids.numel() for text in texts), self.sizes)
+        return int(carrier) if isinstance(pairs, int) and isinstance(samples, int) else carrier
+
+    def _read(self, count: Any) -> Any:
+        return self._device.read_later(count) if isinstance(count, Tensor) and not count.is_cpu else int(count)
+
+    def _fetch(self, name: str, count: Any) -> Any:
+        if count is None:
+            self.why_uncounted.setdefault(name, f"count_{name} gave None for a batch")
+            return None
+        if not isinstance(count, Uncounted):
+            if (count := self._read(count)) is not None:
+                return count
+            count = _ELSEWHERE
+        if name not in self.why_uncounted:
+            self.why_uncounted[name] = f"{count}; pass CofTimer(count_{name}=...)"
+        return None

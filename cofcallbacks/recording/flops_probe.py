@@ -1,17 +1,44 @@
 """The numerator and the denominator of MFU, each with its source."""
 
 import math
-from typing import Any, Literal
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, cast
 
 from cofcallbacks.devices.peaks import peak_of
-from cofcallbacks.recording.entry import Entry
+from cofcallbacks.recording.batches import Sizes
 from cofcallbacks.recording.probe import Probe
 from cofcallbacks.recording.scalars import Scalars, Window
-from cofcallbacks.schema import BACKWARD, FORWARD, OPTIMIZER, OTHER
+from cofcallbacks.schema import BACKWARD, FORWARD, OPTIMIZER, OTHER, warmup_steps
+
+if TYPE_CHECKING:
+    from cofcallbacks.recording.flop_count import FlopCount
 
 FlopsPerStep = float | Literal["count"] | None
 
 _COMPUTING = (FORWARD, BACKWARD, OPTIMIZER, OTHER)
+_GIVE = "pass CofTimer(flops_per_step=...)"
+_GIVE_OR_COUNT = 'pass CofTimer(flops_per_step="count"), or a number'
+_WARM_UP_MOST = warmup_steps(10**9)
+_SIZE_TOLERANCE = 0.05
+
+
+class Formula(NamedTuple):
+    """`flops` for each unit that `per` names, and for text `per_pair` for each pair of a query and a key."""
+
+    per: str
+    flops: float
+    source: str = "the model's own estimate"
+    per_pair: float = 0.0
+    # The attention kernel keeps packed sequences apart, instead of masking the whole row.
+    unpacks: bool = False
+    # The most keys that the kernel gives a query, where some layers have a sliding window.
+    window: float = math.inf
+    # The size of a unit's input, where the FLOPs are known only for that size.
+    elements: float | None = None
+
+
+# The whole model's FLOPs, or why they are not known.
+ModelFlops = Formula | tuple[str, float] | str | None
 
 
 class FlopsProbe(Probe):
@@ -20,82 +47,165 @@ class FlopsProbe(Probe):
 
     def __init__(self, flops_per_step: FlopsPerStep, peak_flops: float | None) -> None:
         self._flops_per_step = flops_per_step
-        self._peak = (peak_flops, "the user's peak_flops") if peak_flops else None
-        self._counter: Any = None
-        self._counted: Entry | None = None
-        self._counted_flops = 0.0
-        self._flops: dict[str, Any] | None = None
+        self._peak_of_each = peak_flops
+        self._peak: dict[str, Any] = {}
+        self._formula: Formula | None = None
+        self._count: FlopCount | None = None
+        # The counter's totals before each of the first steps, and at the last point for the loggers.
+        self._before: list[Sizes] = []
+        self._logged = Sizes()
+        self._first_step = 0
 
     def wake(self, step: int) -> None:
-        self.wake_step = math.inf
-        if self._counted is not None:
-            self.watching = False
-            return
+        self._before.append(replace(self.recorder.counter.sizes))
+        if len(self._before) == 1:
+            self._first_step = step
+            self._begin()
+        elif self._count is not None:
+            self._end_count(self._count)
+        if self._formula is not None and len(self._before) > 1:
+            self._update(self._formula)
+        self.wake_step = step + 1 if len(self._before) <= _WARM_UP_MOST else math.inf
+
+    def _begin(self) -> None:
         job = self.recorder.job
-        if self._peak is None and (known := peak_of(job.device.name)):
-            self._peak = (known.tflops * 1e12, known.source)
-        if self._peak is None:
-            self._lack(f"no peak is known for {job.device.name}; pass CofTimer(peak_flops=...)")
-        elif self._flops_per_step == "count":
-            self._counted, self.watching, self.wake_step = self.recorder.timeline.step, True, step + 1
+        if not self._find_peak(job.device.names):
+            return
+        if self._flops_per_step == "count":
+            from cofcallbacks.recording import flop_count  # It loads dynamo.
+
+            if reason := flop_count.why_not_countable():
+                self._lack(f"{reason}; {_GIVE}")
+            else:
+                self._count, self.watching = flop_count.FlopCount(), True
         elif self._flops_per_step is not None:
-            self._settle("steps", self._flops_per_step, "the user's flops_per_step")
-        elif estimate := job.model_flops():
-            self._settle(*estimate, "the model's own estimate")
+            self._settle(Formula("steps", self._flops_per_step, "the user's flops_per_step"))
+        elif isinstance(given := cast(ModelFlops, job.model_flops()), tuple):
+            estimate = Formula(*given)
+            share = job.data_ranks / job.ranks  # Ranks that share a batch share its work.
+            self.recorder.counter.counts_packed_pairs = estimate.unpacks
+            self._settle(estimate._replace(flops=estimate.flops * share, per_pair=estimate.per_pair * share))
         else:
-            self._lack('the model gives no estimate of its FLOPs; pass CofTimer(flops_per_step=...), or "count"')
+            self._lack(f"{given or 'the model gives no estimate of its FLOPs'}; {_GIVE_OR_COUNT}")
+
+    def _find_peak(self, names: tuple[str, ...]) -> bool:
+        if self._peak_of_each:
+            peak_flops, sources = self._peak_of_each * len(names), ["the user's peak_flops"]
+        else:
+            peak_flops, sources = 0.0, []
+            for name in names:
+                if (known := peak_of(name)) is None:
+                    self._lack(f"no peak is known for {name}; pass CofTimer(peak_flops=...)")
+                    return False
+                peak_flops += known.tflops * 1e12
+                sources.append(known.source)
+        devices = f", summed over {len(names)} devices" if len(names) > 1 else ""
+        self._peak = {"peak_flops": peak_flops, "peak_source": "; ".join(dict.fromkeys(sources)) + devices}
+        return True
 
     def boundary(self, ended: str, entering: str) -> None:
-        step = self._counted
-        if step is None:
+        count, step = self._count, self.recorder.timeline.step
+        if count is None:
             return
-        # The counter is a dispatch mode, so it is on only while the step computes: never in a loader or a validation.
-        leaves_the_step = step.complete or entering not in _COMPUTING
-        if self._counter is None and entering == FORWARD and not step.complete:
-            from torch.utils.flop_counter import FlopCounterMode
-
-            self._counter = FlopCounterMode(display=False).__enter__()
-        elif self._counter is not None and leaves_the_step:
-            self._counted_flops += self._counter.get_total_flops()
-            self.release()
+        # The count is a dispatch mode, so it is on only while the step computes: never in a loader or a validation.
+        if step is None or step.complete or entering not in _COMPUTING:
+            count.stop()
+        elif entering == FORWARD:
+            count.start()
+        count.paused = entering == OPTIMIZER  # Muon's and Shampoo's products are not the model's.
 
     def release(self) -> None:
-        if self._counter is not None:
-            self._counter.__exit__(None, None, None)
-            self._counter = None
+        if self._count is not None:
+            self._count.stop()
+
+    def _end_count(self, count: "FlopCount") -> None:
+        count.stop()
+        self._count, self.watching = None, False
+        sizes, total = self.recorder.counter.sizes.since(self._before[0]), count.forward + count.backward
+        source = "torch's FLOP counter"
+        if count.failure:
+            self._lack(f"{count.failure}; {_GIVE}")
+        elif not total or not sizes.batches:
+            self._lack(f"torch's FLOP counter saw no operator that it knows; {_GIVE}")
+        elif count.backward > 8 * count.forward:
+            self._lack(f"the forward pass ran on other threads, as in DataParallel, and was not counted; {_GIVE}")
+        elif sizes.padded_tokens and not sizes.elements:
+            per_token = (total - count.attention) / sizes.padded_tokens
+            self._settle(Formula("padded_tokens", per_token, source, count.attention / sizes.pairs))
+        else:
+            per, units = ("samples", sizes.samples) if sizes.samples else ("micro_batches", sizes.batches)
+            self._settle(Formula(per, total / units, source, elements=_elements(sizes, per)))
+
+    def _settle(self, formula: Formula) -> None:
+        self._formula = formula
+        if formula.per != "padded_tokens":
+            self._publish(formula.per, formula.flops)
+
+    def _mean(self, formula: Formula, sizes: Sizes) -> tuple[str, float] | str:
+        """The unit and its FLOPs in batches of these sizes, or why they are not known."""
+        if formula.per != "padded_tokens":
+            if formula.elements and abs(_elements(sizes, formula.per) / formula.elements - 1) > _SIZE_TOLERANCE:
+                return f"the later batches' inputs differ in size from those that were counted; {_GIVE}"
+            return formula.per, formula.flops
+        if not sizes.padded_tokens:
+            return f"the FLOPs are known per token, and the batches had no input_ids; {_GIVE_OR_COUNT}"
+        keys = sizes.pairs / sizes.padded_tokens
+        if formula.unpacks and sizes.packed_batches:
+            packed = sizes if sizes.packed_tokens else self.recorder.counter.sizes
+            if not packed.packed_tokens:
+                return f"the lengths of the packed sequences are not known; {_GIVE}"
+            keys = packed.packed_pairs / packed.packed_tokens
+        if keys > formula.window:
+            return f"the sequences are longer than the model's sliding window; {_GIVE}"
+        per_token = formula.flops + formula.per_pair * keys
+        if self.recorder.counter.count_tokens:  # The steps have no padded tokens then.
+            return "micro_batches", per_token * sizes.padded_tokens / sizes.batches
+        return formula.per, per_token
+
+    def _update(self, formula: Formula) -> None:
+        """For the summary, which leaves the warm-up out."""
+        warm_up = warmup_steps(max(0, self.recorder.timeline.steps_done - self._first_step + 1))
+        now = self.recorder.counter.sizes
+        steady = now.since(self._before[min(warm_up, len(self._before) - 1)])
+        mean = self._mean(formula, steady if steady.batches else now)
+        if isinstance(mean, str):
+            self._lack(mean)
+        else:
+            self._publish(*mean)
 
     def scalars(self, window: Window) -> Scalars:
-        self._settle_count()
-        if self._flops is None or not window.steps:
+        formula = self._formula
+        if formula is None or not window.steps:
             return {}
-        per = self._flops["per"]
-        units = len(window.steps) if per == "steps" else window.total(per)
-        duration_s = window.duration_s()
-        if units is None or duration_s <= 0:
+        self._update(formula)
+        now = self.recorder.counter.sizes
+        recent, self._logged = now.since(self._logged), replace(now)
+        mean = self._mean(formula, recent if recent.batches else now)
+        if isinstance(mean, str):
             return {}
-        return {"cof_speed/mfu": units * self._flops["flops"] / duration_s / self._flops["peak_flops"]}
+        per, flops = mean
+        counted = [step for step in window.steps if per == "steps" or getattr(step, per) is not None]
+        duration_s = sum(sum((step.device_s or step.host_s).values()) for step in counted)
+        if duration_s <= 0 or 2 * len(counted) < len(window.steps):
+            return {}
+        units = len(counted) if per == "steps" else sum(getattr(step, per) for step in counted)
+        return {"cof_speed/mfu": units * flops / duration_s / self._peak["peak_flops"]}
 
     def finish(self, status: str) -> None:
-        self._settle_count()
+        if self._count is not None and self.recorder.timeline.steps_done >= self._first_step:
+            self._end_count(self._count)
+        if self._formula is not None:
+            self._update(self._formula)
 
-    def _settle_count(self) -> None:
-        step = self._counted
-        if step is None or not step.closed or step.counts_on_device or self._flops is not None:
-            return
-        if not self._counted_flops or (step.notes or {}).get("compiled"):
-            self._lack("torch's FLOP counter saw no operator that it knows; pass CofTimer(flops_per_step=...)")
-            return
-        per = "padded_tokens" if step.padded_tokens else "samples" if step.samples else "micro_batches"
-        self._settle(per, self._counted_flops / max(1, getattr(step, per)), "torch's FLOP counter", whole_model=False)
-
-    def _settle(self, per: str, flops: float, source: str, whole_model: bool = True) -> None:
-        assert self._peak is not None
-        job = self.recorder.job
-        if whole_model and per != "steps":
-            flops *= job.data_ranks / job.ranks  # Ranks that share a batch share its work.
-        self._flops = {"per": per, "flops": flops, "source": source}
-        self._flops |= {"peak_flops": self._peak[0], "peak_source": self._peak[1]}
-        self.recorder.facts["flops"] = self._flops
+    def _publish(self, per: str, flops: float) -> None:
+        assert self._formula is not None
+        self.recorder.unmeasured.pop(self.name, None)
+        self.recorder.facts["flops"] = {"per": per, "flops": flops, "source": self._formula.source, **self._peak}
 
     def _lack(self, reason: str) -> None:
+        self.recorder.facts.pop("flops", None)
         self.recorder.unmeasured[self.name] = reason
+
+
+def _elements(sizes: Sizes, per: str) -> float:
+    return (sizes.elements + sizes.padded_tokens) / max(1, sizes.samples if per == "samples" else sizes.batches)

@@ -1,0 +1,87 @@
+"""A transformers model's FLOPs, from its layers' widths. Sharding and quantising leave those whole."""
+
+import math
+from typing import Any
+
+from torch import nn
+
+from cofcallbacks.recording.flops_probe import Formula
+
+# These see one token of each sequence.
+_POOLED = ("pooler", "pre_classifier", "sequence_summary")
+# A test holds each against torch's counter. Others may look as plain, yet skip or repeat layers, or attend sparsely.
+CHECKED = """
+    apertus arcee bert biogpt bloom camembert codegen cohere cohere2 distilbert electra ernie ernie4_5 eurobert exaone4
+    falcon gemma gemma2 gemma3_text glm glm4 gpt2 gpt_bigcode gpt_neo gpt_neox gptj granite llama megatron-bert
+    ministral3 mistral modernbert mpnet mpt olmo olmo2 olmo3 opt phi phi3 qwen2 qwen3 roberta roformer seed_oss smollm3
+    stablelm starcoder2 xglm xlm-roberta
+""".split()  # noqa: SIM905
+
+
+def _weights(module: Any) -> int | None:
+    """How many weights each token is multiplied with, if this is a linear layer."""
+    if type(module).__name__ == "Conv1D":  # GPT-2's.
+        return int(
+            module.nf * (getattr(module, "nx", None) or getattr(module.weight, "ds_shape", module.weight.shape)[0])
+        )
+    is_leaf = next(module.children(), None) is None or isinstance(module, nn.Linear)  # An adapter repeats its layer's.
+    if is_leaf and hasattr(module, "in_features") and hasattr(module, "out_features"):
+        return int(module.in_features * module.out_features)
+    return None
+
+
+def _is_trained(module: nn.Module) -> bool:
+    weight: Any = getattr(module, "weight", None)
+    return bool(getattr(weight, "requires_grad", False))
+
+
+def _why_unknown(model: Any) -> str | None:
+    config = getattr(model, "config", None)
+    if getattr(config, "model_type", None) not in CHECKED:
+        return f"there is no formula for the FLOPs of {getattr(config, 'model_type', None) or type(model).__name__}"
+    if getattr(config, "add_cross_attention", False) or getattr(model, "main_input_name", None) != "input_ids":
+        return "the model reads more than one text"
+    for adapter in getattr(model, "peft_config", {}).values():
+        if adapter.peft_type != "LORA" or getattr(adapter, "use_dora", False):
+            return "the model has adapters other than plain LoRA"
+    for module in model.modules():
+        if _weights(module) is None and not isinstance(module, nn.Embedding):
+            shapes = (getattr(weight, "ds_shape", weight.shape) for weight in module.parameters(recurse=False))
+            if any(sum(size > 1 for size in shape) > 1 for shape in shapes):
+                return f"the model has a {type(module).__name__}, whose FLOPs are not known"
+    return None
+
+
+def estimate(model: Any) -> Formula | str:
+    """For one forward and one backward pass, as torch's counter counts them with eager attention."""
+    if reason := _why_unknown(model):
+        return reason
+    config = model.config
+    layers, heads, width = config.num_hidden_layers, config.num_attention_heads, config.hidden_size
+    stacks = [each for each in model.modules() if isinstance(each, nn.ModuleList) and len(each) == layers]
+    if not stacks:
+        return "the model's layers are not one stack"
+    blocks = set(stacks[0])
+    classifies = any("SequenceClassification" in type(each).__name__ for each in model.modules())
+    pooled = (*_POOLED, "classifier") if classifies else _POOLED
+
+    # Modules are listed in about the order in which they run. Backward goes no further than the first trained one.
+    per_token, attention_passes, has_gradient = 0, 0, False
+    for name, module in model.named_modules():
+        path = name.split(".")
+        if "original_module" in path or any(part in path for part in pooled):  # peft runs a copy instead.
+            continue
+        if module in blocks:
+            attention_passes += 3 if has_gradient or any(map(_is_trained, module.modules())) else 1
+        is_trained = _is_trained(module)
+        per_token += 2 * (_weights(module) or 0) * (1 + has_gradient + is_trained)
+        has_gradient |= is_trained
+
+    head = getattr(config, "head_dim", None) or width // heads
+    kernel = str(getattr(config, "_attn_implementation", None) or "eager")
+    unpacks = kernel not in ("eager", "sdpa")
+    if unpacks and config.model_type == "modernbert":
+        return f"with {kernel}, ModernBERT may leave the padding out"
+    slides = unpacks and getattr(config, "use_sliding_window", True) and getattr(config, "sliding_window", None)
+    per_pair = 4 * heads * head * attention_passes
+    return Formula("padded_tokens", per_token, "the model's layers", per_pair, unpacks, slides or math.inf)

@@ -1,0 +1,161 @@
+"""The tokens in a batch's texts, and the sequences in a packed one.
+
+A count that depends on a tensor's values is itself a tensor, on the same device. Nothing here reads one.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+_IDS = "input_ids"
+_NO_LABEL = -100
+
+
+class Uncounted(str):
+    """In place of a count: why there is none."""
+
+
+class Conventions(NamedTuple):
+    """What the tokenizer, the collator and the model say about how to read a batch."""
+
+    # What pads. Where it also ends a text, it does not show which ids are real.
+    pad_id: int | None = None
+    pad_is_text_too: bool = False
+    never_pads: bool = False
+    # `labels` are a second text, which a decoder reads.
+    has_decoder: bool = False
+    # Each id up to the last label is trained on.
+    labels_show_length: bool = False
+    sequence_first: bool = False
+
+    def with_tokenizer(self, tokenizer: Any) -> "Conventions":
+        tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # A processor holds one.
+        pad_id = getattr(tokenizer, "pad_token_id", None)
+        if not isinstance(pad_id, int):
+            return self
+        return self._replace(pad_id=pad_id, pad_is_text_too=pad_id == getattr(tokenizer, "eos_token_id", None))
+
+    def with_config(self, config: Any) -> "Conventions":
+        if getattr(config, "is_encoder_decoder", False) is not True:
+            return self
+        return self._replace(has_decoder=True).with_tokenizer(config)
+
+    def with_collator(self, collator: Any) -> "Conventions":
+        known = self.with_tokenizer(getattr(collator, "tokenizer", None))
+        pad_id = getattr(collator, "pad_token_id", None)
+        if isinstance(pad_id, int) and pad_id != known.pad_id:
+            known = known._replace(pad_id=pad_id, pad_is_text_too=True)
+        flattens = type(collator).__name__ == "DataCollatorWithFlattening" or getattr(collator, "padding_free", False)
+        return known._replace(never_pads=bool(flattens and not getattr(collator, "pad_to_multiple_of", None)))
+
+    @property
+    def only_pads(self) -> int | None:
+        return None if self.pad_is_text_too else self.pad_id
+
+
+class Text:
+    """A tensor of ids, with the tensors that are named like it: `query_attention_mask` for `query_input_ids`."""
+
+    __slots__ = ("_batch", "_key", "ids", "mask", "passes")
+
+    def __init__(self, batch: Mapping[str, Any], key: str) -> None:
+        self._batch, self._key = batch, key
+        self.ids: Tensor = batch[key]
+        self.mask = self._like_ids("attention_mask")
+        self.passes = 1
+
+    def beside(self, name: str) -> Tensor | None:
+        value = self._batch.get(self._key.replace(_IDS, name))
+        return value if isinstance(value, Tensor) else None
+
+    def _like_ids(self, name: str) -> Tensor | None:
+        value = self.beside(name)
+        return value if value is not None and value.shape == self.ids.shape else None
+
+    def is_packed(self) -> bool:
+        """Whether the batch marks where sequences begin within a row. Rows with a mask are one sequence each."""
+        if self.ids.dim() != 2 or (self.mask is not None and self.ids.size(0) > 1):
+            return False
+        return self._like_ids("position_ids") is not None or self._lengths_are_given()
+
+    def _lengths_are_given(self) -> bool:
+        return self.beside("cu_seq_lens_q") is not None or self._like_ids("seq_idx") is not None
+
+    def packed_counts(self, known: Conventions) -> tuple[Any, Any]:
+        """The sequences and the tokens of a packed text."""
+        ids, positions = self.ids, self._like_ids("position_ids")
+        if positions is None:
+            if (ends := self.beside("cu_seq_lens_q")) is not None:
+                # A repeated end only fills the tensor up.
+                return ends.diff().count_nonzero(), ids.numel() if known.never_pads else ends.flatten()[-1]
+            numbers = self._batch[self._key.replace(_IDS, "seq_idx")]
+            return (numbers.amax(-1) + 1).sum(), ids.numel() if known.never_pads else self.tokens(known)
+        if known.never_pads:
+            return (positions == positions[:, :1]).count_nonzero(), ids.numel()
+        # Positions may start at any number. Padding repeats one, or counts up like a last sequence of pad tokens.
+        goes_on = positions.diff(prepend=positions[:, :1]) > 0
+        if self.mask is not None:
+            real = self.mask != 0
+            return (real & ~goes_on).count_nonzero(), real.count_nonzero()
+        numbers = (~goes_on).cumsum(-1)
+        if known.pad_id is not None:
+            is_text = ids != known.pad_id
+            goes_on &= is_text | is_text.roll(1, -1)  # The pad token may begin or end a text as well.
+        last = (numbers * goes_on).amax(-1, keepdim=True).clamp(min=1)
+        if known.pad_id is None and ids.size(0) > 1:
+            return last.sum(), self.tokens(known)  # Positions that run on through a row's padding do not show it.
+        real = numbers <= last
+        return last.sum(), (real if known.only_pads is None else real & (ids != known.only_pads)).count_nonzero()
+
+    def packed_pairs(self) -> Tensor | None:
+        """The sum of the squares of the sequences' lengths."""
+        if (ends := self.beside("cu_seq_lens_q")) is not None:
+            return ends.diff().long().square().sum()
+        if (positions := self._like_ids("position_ids")) is not None:
+            return 2 * (positions - positions[:, :1]).sum() + positions.numel()
+        return None
+
+    def tokens(self, known: Conventions) -> Any:
+        if self.mask is not None:
+            return self.mask.count_nonzero()
+        if known.only_pads is not None:
+            return (self.ids != known.only_pads).count_nonzero()
+        if known.never_pads:
+            return self.ids.numel()
+        if known.labels_show_length and (labels := self._like_ids("labels")) is not None:
+            places = torch.arange(1, labels.size(-1) + 1, device=labels.device)
+            return ((labels != _NO_LABEL) * places).amax(-1).sum()
+        return Uncounted(f"{self._key} had no attention_mask of its shape, and no pad token tells its padding apart")
+
+    def targets(self, known: Conventions) -> Tensor | None:
+        """The text that the decoder reads, where the model has an encoder too."""
+        labels, inputs = self.beside("labels"), self.beside("decoder_input_ids")
+        if labels is None or labels.dim() != self.ids.dim() or labels.is_floating_point():
+            return inputs
+        return labels if known.has_decoder or inputs is not None else None
+
+    def target_tokens(self, targets: Tensor, known: Conventions) -> Any:
+        if (mask := self.beside("decoder_attention_mask")) is not None and mask.shape == targets.shape:
+            return mask.count_nonzero()
+        if targets is not self.beside("labels"):  # T5's decoder starts with the pad token, so that shows nothing.
+            return Uncounted("decoder_input_ids had neither labels nor a decoder_attention_mask")
+        real = targets != _NO_LABEL
+        return (real if known.only_pads is None else real & (targets != known.only_pads)).count_nonzero()
+
+
+def texts_in(batch: Mapping[Any, Any]) -> list[Text]:
+    texts = {
+        key: Text(batch, key)
+        for key, ids in batch.items()
+        if isinstance(key, str) and _IDS in key and isinstance(ids, Tensor) and ids.dim() > 1 and ids.numel()
+        # A decoder's are counted with their encoder's. KTO only compares with the others.
+        if "decoder_" not in key and not key.startswith("KL_")
+    }
+    if len(texts) > 1 and "prompt_input_ids" in texts:
+        # TRL's answers hold their prompt already if they have labels. If not, the trainer puts it before each.
+        if whole := [text for text in texts.values() if text.beside("labels") is not None]:
+            return whole
+        texts["prompt_input_ids"].passes = len(texts) - 1
+    return list(texts.values())
