@@ -59,7 +59,8 @@ def _is_status(facts: dict[str, Any]) -> bool:
 
 
 def _is_rank_status(facts: dict[str, Any]) -> bool:
-    return _is_status(facts) and facts.keys() >= {"step", "phase", "elapsed_s"}
+    kinds: dict[str, Any] = {"step": int, "phase": str, "elapsed_s": int | float}
+    return _is_status(facts) and all(isinstance(facts.get(key), kind) for key, kind in kinds.items())
 
 
 def read_segment(record: Path, number: int) -> Segment:
