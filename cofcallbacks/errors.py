@@ -1,12 +1,12 @@
 """Expected errors, and the one way in which measuring gives up."""
 
 import difflib
-import logging
 import os
 from collections.abc import Iterable
 
-# Not `warnings`: under `-W error` a warning would end the user's training.
-log = logging.getLogger("cofcallbacks")
+from cofcallbacks.stderr import Log
+
+log = Log("cofcallbacks")
 
 # How torch's allocators, CUDA's libraries and Python word it.
 _OOM_WORDS = ("out of memory", "outofmemoryerror", "can't allocate memory", "_alloc_failed", "memoryerror")
@@ -46,9 +46,17 @@ def suggest(word: str, known: Iterable[str]) -> str:
     return f"Choose from: {', '.join(by_lower_case.values())}."
 
 
+def is_strict() -> bool:
+    return os.environ.get("COF_STRICT") == "1"
+
+
+def is_disabled() -> bool:
+    return os.environ.get("COF_DISABLE") == "1"
+
+
 def give_up(what: str, error: Exception) -> str:
     """Warn that `what` is switched off, and return the reason for the record. COF_STRICT=1 raises instead."""
-    if os.environ.get("COF_STRICT") == "1":
+    if is_strict():
         raise error
     reason = f"switched off after {describe(error)}"
     log.warning("cofcallbacks: %s was %s. Training goes on.", what, reason)

@@ -37,6 +37,7 @@ def pytest_collection_modifyitems(items):
 def isolated(tmp_path, monkeypatch, request):
     """Each test runs in its own folder, sees no real CPU sensor, and must leave nothing of ours running."""
     from cofcallbacks.recording import current
+    from cofcallbacks.store.writer import close_lingering
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("COF_SYSFS", str(tmp_path / "sys"))
@@ -44,6 +45,7 @@ def isolated(tmp_path, monkeypatch, request):
     left, current.recorders[:] = list(current.recorders), []
     for recorder in left:
         recorder.finish()
+    close_lingering()
     assert not left
     assert not [thread for thread in threading.enumerate() if thread.name == "cof-writer"]
 
@@ -57,6 +59,19 @@ def lenient(monkeypatch):
 @pytest.fixture(params=["lightning", "transformers"])
 def framework(request):
     return request.param
+
+
+@pytest.fixture(params=["simulated", pytest.param("real", marks=pytest.mark.gpu)])
+def gpu(request, monkeypatch):
+    from support import rigs
+
+    return (rigs.Real if request.param == "real" else rigs.Simulated)(monkeypatch)
+
+
+@pytest.fixture
+def fresh_process(monkeypatch):
+    """As if no recording had set a memory peak yet."""
+    monkeypatch.setattr("cofcallbacks.recording.memory_peak.Peak.process_has_recorded", False)
 
 
 @pytest.fixture

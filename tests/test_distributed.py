@@ -58,7 +58,7 @@ def test_a_slow_rank_is_the_first_finding(framework, phase):
     finding = summary["findings"][0]
     assert (finding["kind"], finding["rank"]) == ("straggler", 1)
     assert f"more in {phase}" in finding["evidence"]
-    assert list(scalars("cof")["cof_speed/samples_per_s"].values()) == [approx(summary["samples_per_s"], rel=0.5)]
+    assert list(scalars(".")["cof_speed/samples_per_s"].values()) == [approx(summary["samples_per_s"], rel=0.5)]
 
 
 def test_ddp_spawn_records_from_its_workers_and_names_the_rank_that_raised():
@@ -130,6 +130,34 @@ trainer.fit(Sharded(None), planted.loader(None, 20))
     collectives = record.table("collectives").query("rank == 0 and step == 4")
     assert collectives.query("op == 'all_gather' and phase == 'forward'")["bytes"].tolist() == [PARAMETER_BYTES // 2]
     assert collectives.query("op != 'all_gather' and phase == 'backward'")["bytes"].tolist() == [PARAMETER_BYTES]
+
+
+def test_a_collective_that_never_retires_holds_up_no_other(monkeypatch):
+    """As NCCL's for batch_isend_irecv. Those that retire late still get their duration."""
+    import time
+    from collections import deque
+    from itertools import count
+
+    from support.records import Loop
+
+    from cofcallbacks import CofComm
+    from cofcallbacks.recording import torch_private
+
+    ring, ids = deque(maxlen=100), count()
+
+    def all_reduce():
+        if ring and ring[-1]["record_id"] != 3:
+            ring[-1] |= {"retired": True, "duration_ms": 2.0}
+        record = {"record_id": next(ids), "retired": False, "time_created_ns": time.time_ns(), "process_group": ("0",)}
+        ring.append(record | {"profiling_name": "nccl:all_reduce", "input_dtypes": ["Float"], "input_sizes": [[5]]})
+
+    monkeypatch.setenv("TORCH_NCCL_TRACE_BUFFER_SIZE", "100")
+    monkeypatch.setattr("torch.distributed.is_initialized", lambda: True)
+    monkeypatch.setattr(torch_private, "flight_records", lambda: {"nccl": [dict(record) for record in ring]})
+    monkeypatch.setattr(torch_private, "group_size", lambda name: 2)
+    listed = Loop(CofComm(durations=False)).steps(1000, backward=all_reduce).finish().table("collectives")
+    assert (listed["step"].tolist(), set(listed["phase"])) == (list(range(1, 1001)), {"backward"})
+    assert listed.loc[listed["duration_s"].isna(), "step"].tolist() == [4, 1000]
 
 
 @pytest.mark.recent_torch

@@ -70,7 +70,7 @@ def test_five_seconds_at_300_watts(framework, nvml, counter_error):
         1980,
         "",
     ]
-    logged = scalars("cof")
+    logged = scalars(record.path)
     assert list(logged["cof_energy/power_w"].values())[-1] == approx(300, rel=0.15)
     assert list(logged["cof_energy/total_j"].values())[-1] == approx(summary["energy_j"])
     assert nvml.get("calls_on_main_thread") == 0
@@ -165,6 +165,18 @@ def test_without_a_sensor_energy_is_null_and_one_line_says_why(nvml, caplog, sta
     assert summary["energy_j"] is None
     assert reason in summary["unmeasured"]["energy_j"]
     assert [reason in line for line in caplog.messages] == [True]
+
+
+def test_an_amd_gpu_gets_no_advice_on_nvidias_driver(monkeypatch):
+    monkeypatch.setattr("torch.version.hip", "6.2")
+    reason = record_for(0.05, CofEnergy(), RealTimeGpu("aaaa")).summary["unmeasured"]["energy_j"]
+    assert "AMD" in reason and "install" not in reason
+
+
+def test_the_rows_hold_a_lowered_power_limit(nvml):
+    nvml.set(power_limit_w=400)
+    window = record_for(1.2, CofEnergy(gpu_indices=[0])).table("energy").iloc[0]
+    assert (window["power_limit_w"], window["default_power_limit_w"]) == (400, 700)
 
 
 def test_a_run_shorter_than_the_sensors_can_tell_claims_no_energy(nvml):

@@ -55,6 +55,23 @@ def test_windows_overlap_and_their_log_replays(nvml):
         EnergyMonitor([2])
 
 
+@pytest.mark.parametrize(
+    ("card", "watts"),
+    [
+        ({"mean_percent": 23}, 300),
+        ({"mean_percent": 23, "has_instant_power": 0}, None),
+        ({"has_instant_power": 0, "architecture": 5}, 300),
+    ],
+    ids=["the mean lags", "an old driver has only the mean", "Volta's plain power is instant"],
+)
+def test_a_short_window_takes_the_instant_power_or_none(nvml, card, watts):
+    nvml.set(**card)
+    monitor = EnergyMonitor([0])
+    short = window(monitor, "burst", 0.05)
+    monitor.close()
+    assert short.total_energy == (watts and approx(watts * short.time))
+
+
 def test_zeus_replays_our_log(nvml):
     from zeus.utils import testing as zeus
 

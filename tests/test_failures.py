@@ -24,7 +24,7 @@ from cofcallbacks import CofMem, CofTimer, load_run
 from cofcallbacks.recording.memory_probe import MemoryProbe
 from cofcallbacks.recording.timeline import Timeline
 from cofcallbacks.schema import GIB
-from cofcallbacks.store import writer
+from cofcallbacks.store import paths
 
 
 def raises_at(wanted_call, error):
@@ -117,14 +117,16 @@ def test_a_dead_gpu_does_not_hang_the_failure():
 def test_a_full_disk_costs_one_warning(framework, lenient, monkeypatch, caplog):
     def fill_the_disk(call):
         if call == 2:
-            monkeypatch.setattr(writer, "table_file", lambda part, table: Path("/dev/full"))
+            full.setattr(paths, "table_file", lambda part, table: Path("/dev/full"))
             time.sleep(0.6)
 
-    trainer, _ = train(framework, [CofTimer(), CofMem()], Plant(actions={"other": fill_the_disk}))
+    with monkeypatch.context() as full:
+        trainer, _ = train(framework, [CofTimer(), CofMem()], Plant(actions={"other": fill_the_disk}))
     (warning,) = our_warnings(caplog)
     assert os.strerror(errno.ENOSPC) in warning
     assert getattr(trainer, "global_step", None) == 6 or trainer.state.global_step == 6
-    assert os.strerror(errno.ENOSPC) in load_run(".").summary["unmeasured"]["the run record"]
+    summary = load_run(".").summary
+    assert (os.strerror(errno.ENOSPC) in summary["unmeasured"]["the run record"], summary["complete"]) == (True, False)
 
 
 @pytest.mark.trainer

@@ -98,6 +98,18 @@ def test_a_step_that_the_scaler_skips_still_ends(plant, clock):
     assert columns(run, "step", "backward_s", "optimizer_s") == [[1, 2, 3, 4], approx([0.07] * 4), [0] * 4]
 
 
+@pytest.mark.parametrize("manual", [False, True])
+def test_unscaling_the_gradients_is_the_optimizers_time(plant, clock, manual):
+    class Slow(torch.amp.GradScaler):
+        def unscale_(self, optimizer):
+            clock.sleep(0.005)
+            super().unscale_(optimizer)
+
+    precision = pl.plugins.MixedPrecision("16-mixed", "cpu", Slow("cpu", init_scale=1.0))
+    run = fit(Manual(plant) if manual else Module(plant), clock, plugins=[precision])
+    assert columns(run, "optimizer_s", "other_s") == [approx([0.016] * 4), [0] * 4]
+
+
 def test_validation_in_the_middle_of_a_group_stays_out_of_the_step(plant, clock):
     run = fit(Module(plant), clock, batches=6, accumulate_grad_batches=3, val_check_interval=2, limit_val_batches=2)
     assert columns(run, "step_s") == [approx([3 * 0.14 + 0.011] * 2)]

@@ -69,7 +69,7 @@ def test_transformers_tensorboard_gets_bare_tags_and_keeps_its_loss():
 def test_without_a_logger_events_go_into_the_record_every_50_steps(framework):
     options = {"log_every_n_steps": 1000} if framework == "lightning" else {}
     fit_slower_and_slower(framework, steps=60, **options)
-    assert list(scalars("cof/tensorboard")["cof_time/step_ms"].values()) == approx([25.5, 55.5])
+    assert list(scalars(load_run(".").path / "tensorboard")["cof_time/step_ms"].values()) == approx([25.5, 55.5])
 
 
 def test_the_axis_never_goes_back_with_two_optimizers_or_a_resume(monkeypatch):

@@ -72,6 +72,7 @@ def test_timers_nest_recurse_decorate_and_survive_errors(clock, capsys):
 
 def test_a_cuda_timer_waits_only_when_it_is_read():
     gpu = Gpu()
+    gpu.allocate(1)
     timer = timers.CudaTimer("kernel", gpu)
     for _ in range(3):
         with timer:
@@ -82,6 +83,7 @@ def test_a_cuda_timer_waits_only_when_it_is_read():
 
 def test_a_cuda_timers_last_intervals_reach_the_record():
     gpu = Gpu()
+    gpu.allocate(1)
     timer = timers.CudaTimer("kernel", gpu)
     spans = Loop(device=gpu.device()).steps(4, forward=timer(lambda: gpu.launch(0.05))).finish().table("spans")
     timed = spans.query("kind == 'timer'")
@@ -132,7 +134,7 @@ def test_under_a_trainer_they_land_in_its_record_and_loggers(framework, clock):
     assert (timed["step"].tolist(), set(timed["name"])) == ([1, 1, 2, 2, 3, 3], {"attention"})
     assert record.summary["wall_s"] == approx(timed["duration_s"].sum()) == approx(0.024)
     assert record.table("memory").query("label == 'after encoder'")["phase"].tolist() == ["forward"] * 6
-    logged = scalars("cof")
+    logged = scalars(".")
     assert list(logged["cof_timer/attention_ms"].values()) == approx([8])
     assert "cof_memory/after encoder/MA_gib" in logged
 

@@ -7,16 +7,12 @@ from support.simulated import Gpu
 
 from cofcallbacks import CofMem, load_run
 from cofcallbacks.devices import host_memory
-from cofcallbacks.recording.memory_probe import MemoryProbe
-from cofcallbacks.recording.memory_split import static_split
+from cofcallbacks.recording.memory_split import gradient_bytes, state_bytes
 from cofcallbacks.schema import GIB, MIB
 
 PARAMETER_BYTES = 4 * (16 * 8 + 8 * 16 + 16)
 
-
-@pytest.fixture(autouse=True)
-def fresh_process(monkeypatch):
-    monkeypatch.setattr(MemoryProbe, "_process_has_recorded", False)
+pytestmark = pytest.mark.usefixtures("fresh_process")
 
 
 def spike(gpu, size_bytes):
@@ -59,6 +55,23 @@ def test_a_peak_in_validation_is_named_and_one_between_samples_is_not_guessed():
     summary = loop.finish().summary
     assert (summary["peak_memory_bytes"], summary["memory"]["peak_phase"]) == (5 * GIB, None)
     assert "not sampled" in summary["unmeasured"]["memory.peak_phase"]
+
+
+def test_a_leak_between_samples_is_not_put_down_to_other():
+    kept = []
+    summary = Loop(CofMem()).steps(35, forward=lambda: kept.append(torch.empty(MIB))).finish().summary
+    assert summary["memory"]["mm_bytes"] > 140 * MIB
+    assert summary["memory"]["peak_phase"] is None
+
+
+@pytest.mark.parametrize(("earlier_peak_mib", "phase"), [(0, "validation"), (512, None)])
+def test_an_evaluation_that_sets_the_hosts_peak_and_frees_it_again(earlier_peak_mib, phase):
+    host_memory.HostMemory().reset_peak()
+    torch.ones(earlier_peak_mib * MIB, dtype=torch.uint8)
+    held = []
+    loop = Loop(CofMem()).steps(5, forward=lambda: held.append(torch.ones(10 * MIB)), backward=held.clear)
+    loop.span("validation", lambda: torch.ones(64 * MIB))
+    assert loop.steps(5).finish().summary["memory"]["peak_phase"] == phase
 
 
 def test_somebody_elses_reset_does_not_lower_mm():
@@ -116,6 +129,7 @@ def test_tied_weights_count_once_and_sparse_gradients_count():
     embedding, head = torch.nn.Embedding(10, 4, sparse=True), torch.nn.Linear(4, 10, bias=False)
     head.weight = torch.nn.Parameter(embedding.weight.data)
     embedding(torch.tensor([1, 1, 2])).sum().backward()
-    split = static_split("cpu", torch.nn.ModuleList([embedding, head, torch.nn.LazyLinear(3)]), [None])
+    model = torch.nn.ModuleList([embedding, head, torch.nn.LazyLinear(3)])
+    split = state_bytes("cpu", model, [None]) | gradient_bytes("cpu", model)
     assert (split["parameters_bytes"], split["optimizer_bytes"]) == (160, 0)
     assert 0 < split["gradients_bytes"] <= 48

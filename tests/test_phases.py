@@ -14,6 +14,8 @@ from cofcallbacks import CofEnergy, CofMem, CofTimer, load_run
 
 pytestmark = pytest.mark.trainer
 
+NOTHING_TO_SAY = {"failure", "later_failure", "later_unfinished", "launcher", "mfu_basis"}
+
 DELAYS = {"data": 0.02, "h2d": 0.003, "forward": 0.05, "backward": 0.07, "optimizer": 0.011, "other": 0.013}
 
 
@@ -52,7 +54,7 @@ def test_each_delay_shows_in_its_own_phase(framework, clock):
     assert (summary["samples"], summary["tokens"]) == (18 * BATCH, 18 * BATCH * REAL_TOKENS)
     assert steps["padded_tokens"].sum() == 18 * BATCH * LENGTH
     assert run.table("spans").query("name == 'validation'")["step"].tolist() == [2, 4, 6]
-    nulls = {key for key, value in summary.items() if value is None} - {"failure", "launcher", "mfu_basis"}
+    nulls = {key for key, value in summary.items() if value is None} - NOTHING_TO_SAY
     assert nulls <= summary["unmeasured"].keys()
 
 

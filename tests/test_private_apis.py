@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -121,4 +122,9 @@ def test_the_allocators_history():
     record = inspect.signature(inspect.unwrap(torch.cuda.memory._record_memory_history))
     record.bind(max_entries=1, stacks="python")
     assert "enabled" in record.parameters
-    assert next(iter(inspect.signature(torch.cuda.memory._dump_snapshot).parameters)) == "filename"
+    inspect.signature(torch.cuda.memory._snapshot).bind()
+
+
+def test_the_raw_stream():
+    """Only a CUDA build has the function. Every build declares it."""
+    assert "def _cuda_getCurrentRawStream(" in Path(torch.__file__).with_name("_C").joinpath("__init__.pyi").read_text()

@@ -1,5 +1,6 @@
 """The hooks that all our callbacks share. The first of them on a trainer starts one recording for all."""
 
+import os
 import time
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -7,14 +8,15 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from cofcallbacks.callbacks import hf_private
 from cofcallbacks.callbacks.late_bases import AnyTrainerCallback
 from cofcallbacks.devices.base import Device
-from cofcallbacks.errors import give_up
+from cofcallbacks.errors import give_up, is_disabled
 from cofcallbacks.recording.probe import Probe
-from cofcallbacks.schema import PREDICT, VALIDATION
+from cofcallbacks.schema import PREDICT, STARTUP, VALIDATION
 
 if TYPE_CHECKING:
     from cofcallbacks.callbacks.driver import Driver
     from cofcallbacks.callbacks.lightning import LightningDriver
     from cofcallbacks.recording.job import Job
+    from cofcallbacks.recording.recorder import Recorder
 
 SomeDriver = TypeVar("SomeDriver", bound="Driver")
 
@@ -29,6 +31,8 @@ class CofCallback(AnyTrainerCallback):
 
     _lightning: "LightningDriver | None" = None
     _evaluation: hf_private.Evaluation | None = None
+    # Since the last training: each kind of evaluation's recording, which the next call of that kind goes on with.
+    _recordings: "dict[tuple[Any, ...], Recorder] | None" = None
 
     def __init__(self, device: Device | None) -> None:
         super().__init__()
@@ -41,13 +45,13 @@ class CofCallback(AnyTrainerCallback):
 
     def __getstate__(self) -> dict[str, Any]:
         # Lightning gives each callback its module's `log` and `log_dict`, which would drag the model along.
-        of_the_run = ("_lightning", "log", "log_dict", "on_train_batch_start")
+        of_the_run = ("_lightning", "_recordings", "log", "log_dict", "on_train_batch_start")
         return {name: value for name, value in vars(self).items() if name not in of_the_run}
 
     def setup(self, trainer: Any, pl_module: Any, stage: Any) -> None:
         if type(self).__module__.startswith("cofcallbacks."):  # A user's subclass may want them.
             self.__dict__ = _UNUSED_HOOKS | vars(self)
-        if _ours(trainer.callbacks)[0] is self and self._lightning is None:
+        if _ours(trainer.callbacks)[0] is self and self._lightning is None and not is_disabled():
             from cofcallbacks.callbacks import lightning, lightning_job
 
             name = getattr(stage, "value", stage)
@@ -75,6 +79,8 @@ class CofCallback(AnyTrainerCallback):
             self._start_in_transformers(evaluation)
 
     def _start_in_transformers(self, evaluation: hf_private.Evaluation | None) -> None:
+        if is_disabled():
+            return
         from cofcallbacks.callbacks import hf, hf_abandoned, hf_job
 
         try:
@@ -96,6 +102,32 @@ def _ours(callbacks: Iterable[Any]) -> list[CofCallback]:
     return [callback for callback in callbacks if isinstance(callback, CofCallback)]
 
 
+def _record(job: "Job", callbacks: list[CofCallback], first: str, earlier_s: float) -> "Recorder":
+    """A script may call predict() for every sample, so such calls share one segment."""
+    from cofcallbacks.recording.recorder import Recorder
+
+    lead, folder = callbacks[0], os.environ.get("COF_RUN_DIR") or job.default_record
+    kept = {} if job.stage == "fit" else lead._recordings or {}
+    key = (job.stage, job.settings["model"], job.device.kind, job.ranks, *map(type, callbacks))
+    # Only rank 0 knows the folder, and all ranks must decide alike.
+    key += (folder, job.device.names) if job.ranks == 1 else ()
+    if (recorder := kept.get(key)) and recorder.has_completed:
+        job.device = recorder.job.device
+        recorder.begin(job, first, earlier_s)
+        return recorder
+    probes: dict[str, Probe] = {}
+    for callback in callbacks:
+        job.device = callback._device or job.device
+        for probe in callback.probes():
+            if probe.name not in probes or probes[probe.name].implied:
+                probes[probe.name] = probe
+    job.device.include(job.gpu_indices)
+    recorder = Recorder(job, list(probes.values()), first, earlier_s)
+    others = {other: earlier for other, earlier in kept.items() if other[0] != job.stage}
+    lead._recordings = None if job.stage == "fit" else others | {key: recorder}
+    return recorder
+
+
 def _start(
     make_driver: Callable[[Any, Any], SomeDriver],
     trainer: Any,
@@ -104,21 +136,11 @@ def _start(
     evaluation: hf_private.Evaluation | None = None,
 ) -> SomeDriver | None:
     try:
-        from cofcallbacks.recording.recorder import Recorder
-
-        job = describe_job()
-        probes: dict[str, Probe] = {}
-        for callback in _ours(callbacks):
-            job.device = callback._device or job.device
-            for probe in callback.probes():
-                if probe.name not in probes or probes[probe.name].implied:
-                    probes[probe.name] = probe
+        job, first, earlier_s = describe_job(), STARTUP, 0.0
         if evaluation:
             first = VALIDATION if evaluation.method == "evaluate" else PREDICT
-            recorder = Recorder(job, list(probes.values()), first, max(0.0, time.time() - evaluation.started_s))
-        else:
-            recorder = Recorder(job, list(probes.values()))
-        driver = make_driver(recorder, trainer)
+            earlier_s = max(0.0, time.time() - evaluation.started_s)
+        driver = make_driver(_record(job, _ours(callbacks), first, earlier_s), trainer)
     except Exception as error:
         give_up("recording", error)
         return None

@@ -1,13 +1,17 @@
 """What the two trainers' adapters share: guarding our code, and ending a recording."""
 
 import shlex
-import sys
 from collections.abc import Callable
 from typing import Any
 
+from cofcallbacks import stderr
 from cofcallbacks.errors import describe, give_up
 from cofcallbacks.patching import Patches
 from cofcallbacks.recording.recorder import Recorder
+from cofcallbacks.store.writer import Place
+
+# The table reads the record back, and the disk may hang by now.
+_TABLE_WAIT_S = 30.0
 
 
 class Driver:
@@ -47,27 +51,31 @@ class Driver:
             give_up("closing the record", own_error)
 
     def print_table(self) -> None:
-        recorder = self.recorder
+        recorder, place = self.recorder, self.recorder.place
         # Lightning's tuner calls fit() and leaves before any step.
         did_nothing = recorder.job.stage == "fit" and "trained" not in recorder.facts
-        if recorder.job.rank != 0 or not recorder.record or not recorder.record_is_whole or did_nothing:
+        if recorder.job.rank != 0 or place is None or did_nothing or recorder.calls > 1:
             return
-        try:
-            if recorder.job.stage != "fit":
-                # One line, and no analysis: scripts call evaluate() and predict() in loops.
-                print(_one_line(recorder), file=sys.stderr)
-                return
-            from cofcallbacks.report.ending import print_ending  # pandas and DuckDB load only now.
+        faults: list[Exception] = []
 
-            print_ending(recorder.record, recorder.segment)
-        except Exception as error:
-            give_up("the closing table", error)
+        def speak() -> None:
+            try:
+                stderr.write(_ending(recorder, place))
+            except Exception as error:
+                faults.append(error)
+
+        stderr.aside(speak, _TABLE_WAIT_S)
+        if faults:
+            give_up("the closing table", faults[0])
 
 
-def _one_line(recorder: Recorder) -> str:
-    wall_s = recorder.timeline.last_s - recorder.timeline.started_s
-    command = f"cof read {shlex.quote(str(recorder.record))} --segment {recorder.segment}"
-    return f"cofcallbacks: {recorder.job.stage} took {wall_s:.2f} s. Details: {command}"
+def _ending(recorder: Recorder, place: Place) -> str:
+    if recorder.job.stage != "fit":  # One line, and no analysis: scripts evaluate and predict often.
+        command = f"cof read {shlex.quote(str(place.record))} --segment {place.segment}"
+        return f"cofcallbacks: {recorder.job.stage} took {recorder.timeline.elapsed_s:.2f} s. Details: {command}\n"
+    from cofcallbacks.report.ending import ending  # pandas and DuckDB load only now.
+
+    return ending(place.record, place.segment)
 
 
 def plain_values(values: Any) -> dict[str, Any]:

@@ -90,7 +90,7 @@ class HfDriver(Driver):
         timeline = self.timeline
         try:
             timeline.work(OTHER)
-            timeline.add_batch(*self.recorder.counter.count(inputs))
+            timeline.add_batch(*self.recorder.count(inputs))
             timeline.enter(FORWARD)
         except Exception as own_error:
             self.switch_off(own_error)

@@ -27,10 +27,15 @@ class _Call:
 
     def __init__(self, driver: Driver, trainer: Any, evaluation: private.Evaluation | None) -> None:
         self.recorder = driver.recorder
+        self._number = driver.recorder.calls
         self.trainer = weakref.ref(trainer)
         self.evaluation = evaluation
         self._driver = weakref.ref(driver)
         self._older_errors = {id(error) for error in _recent_errors()}
+
+    @property
+    def is_open(self) -> bool:
+        return not self.recorder.finished and self.recorder.calls == self._number
 
     def is_running(self) -> bool:
         if self.recorder.thread != threading.get_ident():
@@ -63,14 +68,14 @@ def close_abandoned(restarting: Any) -> None:
     """`restarting`: a Trainer that begins anew, as auto_find_batch_size does within one call of train()."""
     for call in list(_calls):
         restarts = restarting is not None and call.trainer() is restarting
-        if not call.recorder.finished and (restarts or not call.is_running()):
+        if call.is_open and (restarts or not call.is_running()):
             call.close()
-        if call.recorder.finished:
+        if not call.is_open:
             _calls.remove(call)
 
 
 @atexit.register
 def _close_at_exit() -> None:
     for call in _calls:
-        if not call.recorder.finished:
+        if call.is_open:
             call.close()

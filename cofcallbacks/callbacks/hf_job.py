@@ -9,7 +9,7 @@ from torch.utils.data import IterableDataset
 
 from cofcallbacks.callbacks import hf_work
 from cofcallbacks.callbacks.driver import plain_values
-from cofcallbacks.devices.cuda import device_for
+from cofcallbacks.devices.cuda import device_for, gpus_of
 from cofcallbacks.recording.job import Job
 from cofcallbacks.recording.scalars import Scalars, Sink, to_summary_writer
 
@@ -61,7 +61,9 @@ def _sinks(trainer: Any, stage: str) -> list[Sink]:
     for callback in filter(_is_integration, trainer.callback_handler.callbacks):
         name = type(callback).__name__
         if hasattr(callback, "tb_writer"):
-            sinks.append(Sink(name, partial(_to_tensorboard, callback, stage), is_tensorboard=True))
+            sinks.append(
+                Sink(name, partial(_to_tensorboard, callback, stage), is_tensorboard=True, takes_any_thread=True)
+            )
         else:
             sinks.append(Sink(name, partial(_to_integration, callback, weakref.ref(trainer))))
     return sinks
@@ -77,7 +79,9 @@ def describe_job(trainer: Any, stage: str) -> Job:
         stage=stage,
         device=device_for(args.device),
         tensor_kind=args.device.type,
-        default_record=f"{args.output_dir}/cof",
+        gpu_indices=range(args.n_gpu) if args.n_gpu > 1 else gpus_of(trainer.model),  # Over several, DataParallel.
+        # push_to_hub uploads the whole folder, but for names that begin with an underscore.
+        default_record=f"{args.output_dir}/_cof",
         rank=args.process_index,
         ranks=args.world_size,
         data_ranks=hf_work.data_ranks(trainer),
@@ -88,6 +92,7 @@ def describe_job(trainer: Any, stage: str) -> Job:
         optimizers=lambda: [getattr(ref(), "optimizer", None)],
         model_flops=lambda: hf_work.model_flops(ref()),
         axis=lambda: trainer.state.global_step if (trainer := ref()) else 0,
+        named_values=lambda: vars(args),
         settings={
             "model": type(trainer.model).__name__,
             "per_device_train_batch_size": batch_size // max(1, args.n_gpu),

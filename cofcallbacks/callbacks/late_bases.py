@@ -9,6 +9,7 @@ its identity, so it pickles by name.
 Do not define `__new__` here: jsonargparse would then reject every `init_args`.
 """
 
+import abc
 import sys
 from typing import Any
 
@@ -23,14 +24,28 @@ class _Root:
     """Python refuses new bases to a class that derives directly from `object`."""
 
 
-class AnyTrainerCallback(_Root):
+def _loaded_bases() -> list[type]:
+    return [base for module, name in _BASES if (base := getattr(sys.modules.get(module), name, None))]
+
+
+class _Adopting(abc.ABCMeta):
+    """An ABCMeta, so that a subclass may be abstract too."""
+
+    def __new__(cls, name: str, bases: tuple[type, ...], namespace: dict[str, Any], **options: Any) -> "_Adopting":
+        # In `class Mine(TrainerCallback, CofTimer)` the first base would hide our hooks, and could never be adopted.
+        own = tuple(base for base in bases if base not in _loaded_bases())
+        if own != bases:
+            AnyTrainerCallback.adopt_loaded_bases()
+        return super().__new__(cls, name, own, namespace, **options)
+
+
+class AnyTrainerCallback(_Root, metaclass=_Adopting):
     def __init__(self) -> None:
         self.adopt_loaded_bases()
 
     @staticmethod
     def adopt_loaded_bases() -> None:
-        loaded = (getattr(sys.modules.get(module), name, None) for module, name in _BASES)
-        new = tuple(base for base in loaded if base and base not in AnyTrainerCallback.__bases__)
+        new = tuple(base for base in _loaded_bases() if base not in AnyTrainerCallback.__bases__)
         if new:
             AnyTrainerCallback.__bases__ += new
 

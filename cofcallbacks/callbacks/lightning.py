@@ -16,6 +16,7 @@ from cofcallbacks.callbacks.driver import Driver, numbers
 from cofcallbacks.callbacks.lightning_actions import Actions
 from cofcallbacks.callbacks.lightning_job import training_settings
 from cofcallbacks.callbacks.lightning_work import training_loaders
+from cofcallbacks.devices.cuda import gpus_of
 from cofcallbacks.patching import Patches
 from cofcallbacks.recording.entry import Counts
 from cofcallbacks.recording.recorder import Recorder
@@ -53,7 +54,7 @@ class LightningDriver(Driver):
 
     def _batch_started(self, hook: Callable[..., None], trainer: Any, module: Any, batch: Any, *rest: Any) -> None:
         try:
-            self._batch = self.recorder.counter.count(batch)
+            self._batch = self.recorder.count(batch)
         except Exception as error:
             self.switch_off(error)
         hook(trainer, module, batch, *rest)
@@ -99,9 +100,13 @@ class LightningDriver(Driver):
         timeline.steps_done = private.batches_done(trainer) if self._every_batch_is_a_step else trainer.global_step
         self.recorder.add_settings(training_settings(trainer))
         self.recorder.facts["trained"] = True
+        self.recorder.job.device.include(gpus_of(trainer.lightning_module))
         timeline.idle()
         if not automatic:
             self._watch_manual_optimization()
+        if scaler := getattr(trainer.precision_plugin, "scaler", None):
+            # Manual optimization unscales inside training_step, which may be compiled.
+            self.patches.replace(scaler, "unscale_", torch.compiler.disable(self._unscale), scaler.unscale_)
         self._actions.use(
             starts={
                 "run_training_epoch": self._epoch_began,
@@ -173,6 +178,13 @@ class LightningDriver(Driver):
         if self._computing and not self._saw_backward:
             self.timeline.entry.merged = True  # The module called loss.backward() itself.
         self.timeline.enter(OPTIMIZER)
+
+    def _unscale(self, unscale: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        phase = self.timeline.phase
+        self.mark(self.timeline.enter, OPTIMIZER)
+        result = unscale(*args, **kwargs)
+        self.mark(self.timeline.enter, phase)
+        return result
 
     def _batch_ended(self) -> None:
         if self._batch is None:

@@ -42,7 +42,7 @@ def _log_dir(trainer: Any) -> str:
 def _sink(logger: Any) -> Sink:
     name = type(logger).__name__
     if name == "TensorBoardLogger" and not private.tag_prefix(logger):
-        return Sink(name, lambda scalars, axis: to_summary_writer(logger.experiment, scalars, axis), True)
+        return Sink(name, lambda scalars, axis: to_summary_writer(logger.experiment, scalars, axis), True, True)
     return Sink(name, logger.log_metrics, _is_a(logger, "TensorBoardLogger"))
 
 
@@ -71,6 +71,7 @@ def describe_job(trainer: Any, stage: str) -> Job:
         model_flops=lambda: lightning_work.model_flops(trainer),
         counter=lambda device: lightning_work.counter(trainer, device),
         axis=axis,
+        named_values=lambda: {"module": module.hparams, "data": getattr(trainer.datamodule, "hparams", {})},
         settings={
             "model": type(module).__name__,
             "strategy": type(trainer.strategy).__name__,

@@ -8,6 +8,8 @@ from cofcallbacks.callbacks.base import CofCallback
 from cofcallbacks.devices.base import Device
 from cofcallbacks.recording.probe import Probe
 
+_SKIP_STEPS, _PROFILED_STEPS = 5, 3
+
 
 def _check(name: str, value: Any, wanted: str, is_right: bool) -> None:
     if not is_right:
@@ -118,7 +120,9 @@ class CofProfiler(CofCallback):
         device: Another clock or a simulated GPU, for tests.
     """
 
-    def __init__(self, *, skip_steps: int = 5, steps: int = 3, device: Device | None = None) -> None:
+    def __init__(
+        self, *, skip_steps: int = _SKIP_STEPS, steps: int = _PROFILED_STEPS, device: Device | None = None
+    ) -> None:
         super().__init__(device)
         _check("skip_steps", skip_steps, "a whole number of 0 or more", _is_number(skip_steps, 0, int))
         _check("steps", steps, "a whole number from 1 to 100", _is_number(steps, 1, int) and steps <= 100)
@@ -134,21 +138,27 @@ class CofComm(CofCallback):
     """Records every collective of the run, from torch's Flight Recorder.
 
     Args:
-        durations: Profile a few steps, as `CofProfiler()` does, to time their collectives.
+        durations: Profile a few steps, as `CofProfiler()` does, to time their collectives. By default only on the
+            CPU, since a profiler slows the rest of a run on a GPU.
         device: Another clock or a simulated GPU, for tests.
     """
 
-    def __init__(self, *, durations: bool = True, device: Device | None = None) -> None:
+    def __init__(self, *, durations: bool | None = None, device: Device | None = None) -> None:
         super().__init__(device)
-        _check_flags(durations=durations)
+        _check_flags(**{} if durations is None else {"durations": durations})
         self._durations = durations
 
     def probes(self) -> list[Probe]:
         import torch.distributed as dist
 
         from cofcallbacks.recording.comm_probe import CommProbe
+        from cofcallbacks.recording.profile_probe import ProfileProbe
 
-        timing = CofProfiler().probes() if self._durations and dist.is_initialized() else []
+        timing = (
+            [ProfileProbe(_SKIP_STEPS, _PROFILED_STEPS)]
+            if self._durations is not False and dist.is_initialized()
+            else []
+        )
         for probe in timing:
-            probe.implied = True
+            probe.implied, probe.on_host_only = True, self._durations is None
         return [*timing, CommProbe()]

@@ -8,7 +8,7 @@ from typing import Any
 
 from cofcallbacks.callbacks.base import CofCallback
 from cofcallbacks.callbacks.public import CofComm, CofEnergy, CofMem, CofProfiler, CofTimer
-from cofcallbacks.errors import give_up
+from cofcallbacks.errors import give_up, is_disabled
 from cofcallbacks.recording.probe import Probe
 
 
@@ -44,7 +44,7 @@ _CALLBACKS: dict[str, type[CofCallback]] = {
 
 
 def _missing(callbacks: list[Any]) -> list[CofCallback]:
-    wanted = os.environ.get("COF_PROVIDERS", "").split(",")
+    wanted = [] if is_disabled() else os.environ.get("COF_PROVIDERS", "").split(",")
     # Nsight holds the GPU's one tracing interface, so collectives cannot be profiled beside it.
     makers: dict[str, Callable[..., CofCallback]] = {**_CALLBACKS}
     if "nsys" in wanted:

@@ -1,11 +1,13 @@
 """What recording needs from the hardware that a rank trains on. The base class is the host itself."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
 from cofcallbacks.devices.host_memory import HostMemory
 from cofcallbacks.devices.memory import Memory
+from cofcallbacks.devices.sensor import Sensor
+from cofcallbacks.errors import Unavailable
 
 
 class Events(Protocol):
@@ -13,7 +15,8 @@ class Events(Protocol):
 
     def create(self) -> Any: ...
 
-    def record(self, event: Any) -> None: ...
+    def record(self, event: Any) -> bool:
+        """On the current stream. Says whether that is the stream of the event before."""
 
     def capturing(self) -> bool:
         """Whether a graph is being captured, during which events may be neither recorded nor queried."""
@@ -24,7 +27,6 @@ class Device:
 
     clock = "host"
     name = "cpu"
-    uuid: str | None = None
 
     def __init__(self, now_s: Callable[[], float] = time.perf_counter, kind: str = "cpu") -> None:
         self.now_s = now_s
@@ -34,6 +36,15 @@ class Device:
     def names(self) -> tuple[str, ...]:
         """Of each device that this process trains on. DataParallel and a `device_map` use several."""
         return (self.name,)
+
+    def include(self, indices: Iterable[int]) -> None:
+        """The process trains on these devices of the same kind too."""
+
+    def sensors(self) -> list[Sensor]:
+        """Of the accelerators in use, opened. The host's own are not among them."""
+        if self.kind != "cpu":
+            raise Unavailable(f"there is no sensor for {self.kind} devices")
+        return []
 
     def events(self) -> Events | None:
         return None

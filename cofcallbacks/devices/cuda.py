@@ -1,75 +1,92 @@
-"""A CUDA device: its events and its allocator. Nothing here waits for the device."""
+"""CUDA devices: their events, their allocator and their sensors. Nothing here waits for a device."""
 
 import time
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import psutil
 import torch
 
 from cofcallbacks.devices.base import Device
-from cofcallbacks.devices.memory import MemoryReading
+from cofcallbacks.devices.memory import DevicePeak, MemoryReading
+from cofcallbacks.devices.sensor import Sensor
+from cofcallbacks.errors import Unavailable
 
 _HISTORY_ENTRIES_MOST = 100_000
 
 
+def _stream_teller(api: Any) -> Callable[[int], Any]:
+    """Gives something that stands for a device's current stream."""
+    # Private. The public call builds a new stream object each time, which costs more than an event.
+    return torch._C._cuda_getCurrentRawStream if api is torch.cuda else api.current_stream
+
+
 class CudaEvents:
     def __init__(self, api: Any, index: int) -> None:
-        self._api = api
-        # Asked for once: torch builds a new stream object at every call, which costs more than the event.
-        self._stream = api.current_stream(index)
+        self._api, self._index = api, index
+        self._current = _stream_teller(api)
+        self._stream, self._stream_id = api.current_stream(index), self._current(index)
         self.capturing: Callable[[], bool] = api.is_current_stream_capturing
 
     def create(self) -> Any:
         return self._api.Event(enable_timing=True)
 
-    def record(self, event: Any) -> None:
+    def record(self, event: Any) -> bool:
+        stream_id = self._current(self._index)
+        is_same = stream_id == self._stream_id
+        if not is_same:
+            self._stream, self._stream_id = self._api.current_stream(self._index), stream_id
         event.record(self._stream)
+        return bool(is_same)
 
 
 class CudaMemory:
     source = "cuda"
 
-    def __init__(self, api: Any, index: int) -> None:
+    def __init__(self, api: Any, properties: Mapping[int, Any]) -> None:
+        """`properties`: torch's, by index. More devices may join them later."""
         self._api = api
-        self._index = index
+        self._properties = properties
         self._process = psutil.Process()
 
     def read(self) -> MemoryReading:
-        # One call for all figures: memory_allocated() and its siblings each flatten and sort the whole dict.
-        stats = self._api.memory_stats_as_nested_dict(self._index)
-        allocated = stats["allocated_bytes"]["all"]
-        return MemoryReading(
-            allocated["current"],
-            stats["reserved_bytes"]["all"]["current"],
-            self._process.memory_info().rss,
-            allocated["peak"],
-            stats["num_alloc_retries"],
-        )
+        allocated_bytes = reserved_bytes = retries = 0
+        peaks = []
+        for index, properties in self._properties.items():
+            # One call for all figures: memory_allocated() and its siblings each flatten and sort the whole dict.
+            stats = self._api.memory_stats_as_nested_dict(index)
+            allocated_bytes += stats["allocated_bytes"]["all"]["current"]
+            reserved_bytes += stats["reserved_bytes"]["all"]["current"]
+            retries += stats["num_alloc_retries"]
+            peaks.append(DevicePeak(index, stats["allocated_bytes"]["all"]["peak"], properties.total_memory))
+        rss_bytes, peak_bytes = self._process.memory_info().rss, sum(peak.peak_bytes for peak in peaks)
+        return MemoryReading(allocated_bytes, reserved_bytes, rss_bytes, peak_bytes, retries, tuple(peaks))
 
     def peak_bytes(self) -> int:
         return self.read().peak_bytes or 0
 
     def reset_peak(self) -> None:
-        self._api.reset_peak_memory_stats(self._index)
+        for index in self._properties:
+            self._api.reset_peak_memory_stats(index)
 
     def limit_bytes(self) -> int:
-        return int(self._api.get_device_properties(self._index).total_memory)
+        return sum(properties.total_memory for properties in self._properties.values())
 
     # torch documents its allocation history, but under private names.
     def start_history(self) -> None:
+        if (backend := self._api.get_allocator_backend()) != "native":
+            raise Unavailable(f"the {backend} allocator keeps no history")
         self._api.memory._record_memory_history(max_entries=_HISTORY_ENTRIES_MOST, stacks="python")
 
-    def dump_history(self, path: Path) -> None:
-        self._api.memory._dump_snapshot(str(path))
+    def snapshot(self) -> Any:
+        return self._api.memory._snapshot()
 
     def stop_history(self) -> None:
         self._api.memory._record_memory_history(enabled=None)
 
 
 class CudaDevice(Device):
-    """`api` is `torch.cuda`, or a simulation of it."""
+    """`api` is `torch.cuda`, or a simulation of it. The first of several devices gives the clock."""
 
     clock = "cuda"
 
@@ -77,15 +94,29 @@ class CudaDevice(Device):
         super().__init__(now_s, "cuda")
         self._api = api
         self._index: int = api.current_device() if index is None else index
-        properties = api.get_device_properties(self._index)
-        self.name = properties.name
-        self.uuid = str(properties.uuid) if hasattr(properties, "uuid") else None
+        self._properties = {self._index: api.get_device_properties(self._index)}
+        self.name = self._properties[self._index].name
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(properties.name for properties in self._properties.values())
+
+    def include(self, indices: Iterable[int]) -> None:
+        self._properties |= {index: self._api.get_device_properties(index) for index in indices}
+
+    def sensors(self) -> list[Sensor]:
+        from cofcallbacks.devices import nvml
+
+        if torch.version.hip:
+            raise Unavailable("only NVIDIA's GPUs have a sensor here, and this torch is built for AMD's")
+        uuids = [getattr(properties, "uuid", None) for properties in list(self._properties.values())]
+        return [nvml.gpu_with(None if uuid is None else str(uuid)).open_energy() for uuid in uuids]
 
     def events(self) -> CudaEvents:
         return CudaEvents(self._api, self._index)
 
     def memory(self) -> CudaMemory:
-        return CudaMemory(self._api, self._index)
+        return CudaMemory(self._api, self._properties)
 
     def read_later(self, count: Any) -> Any:
         # A non-blocking copy to the host lands in pinned memory, in stream order.
@@ -94,3 +125,12 @@ class CudaDevice(Device):
 
 def device_for(device: torch.device) -> Device:
     return CudaDevice(device.index) if device.type == "cuda" else Device(kind=device.type)
+
+
+def gpus_of(model: torch.nn.Module) -> list[int]:
+    """Those that hold its weights, as under a `device_map`, or that a DataParallel inside it copies them to."""
+    if torch.cuda.device_count() < 2:
+        return []
+    copied_to = (i for part in model.modules() if isinstance(part, torch.nn.DataParallel) for i in part.device_ids)
+    holding = (weights.device.index for weights in model.parameters() if weights.device.type == "cuda")
+    return sorted({*copied_to, *holding})

@@ -3,6 +3,12 @@
 from typing import NamedTuple, Protocol
 
 
+class DevicePeak(NamedTuple):
+    index: int  # type: ignore[assignment]
+    peak_bytes: int
+    limit_bytes: int
+
+
 class MemoryReading(NamedTuple):
     ma_bytes: int
     mr_bytes: int
@@ -10,6 +16,8 @@ class MemoryReading(NamedTuple):
     # The allocator's own peak since anybody last reset it; None where it keeps none.
     peak_bytes: int | None = None
     retries: int | None = None
+    # The figures above are sums over these.
+    devices: tuple[DevicePeak, ...] = ()
 
 
 class Memory(Protocol):

@@ -16,6 +16,7 @@ _LOST = {pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED}
 _SILENT_MOST_S = {"counter": 30.0, "power": 2.0}
 _PROBE_TRIES = 3
 _THROTTLE_BITS = {0x4: "power_cap", 0x8: "slowdown", 0x20 | 0x40: "thermal", 0x80: "power_brake"}
+_INSTANT_POWER_MW = 186
 _NVLINK_SENT_KIB, _NVLINK_RECEIVED_KIB, _ALL_LINKS = 138, 139, 0xFFFFFFFF
 
 
@@ -33,14 +34,20 @@ class Gpu:
         self._integral_j: float | None = None
         self._power: tuple[float, float] | None = None
         self._answered_s = now_s()
+        self._has_instant_field = self._instant_mw() is not None
+        # Since Ampere, the plain power is a mean over the last second.
+        is_older = (
+            self._ask("nvmlDeviceGetArchitecture") or pynvml.NVML_DEVICE_ARCH_AMPERE
+        ) < pynvml.NVML_DEVICE_ARCH_AMPERE
+        self._power_is_instant = self._has_instant_field or is_older
 
-    def open_energy(self) -> None:
+    def open_energy(self) -> "Gpu":
         """Only a call tells whether a card has a counter: some that should answer "not ready" for ever."""
         for method, call in (("counter", "nvmlDeviceGetTotalEnergyConsumption"), ("power", "nvmlDeviceGetPowerUsage")):
             for _ in range(_PROBE_TRIES):
                 if value := self._ask(call):
                     self.method, self._first_mj, self._last_mj = method, value, value
-                    return
+                    return self
                 if call in self._lacking:
                     break
                 time.sleep(0.02)
@@ -57,7 +64,7 @@ class Gpu:
             return None
         self._answered_s = now_s
         if has_power and self._power:
-            return EnergyReading(now_s, energy_j, self._integral_j, self._power[0])
+            return EnergyReading(now_s, energy_j, self._integral_j, self._power[0], self._power_is_instant)
         return EnergyReading(now_s, energy_j)
 
     def conditions(self) -> dict[str, Any]:
@@ -70,6 +77,8 @@ class Gpu:
             "temperature_c": self._ask("nvmlDeviceGetTemperature", pynvml.NVML_TEMPERATURE_GPU),
             "sm_clock_mhz": self._ask("nvmlDeviceGetClockInfo", pynvml.NVML_CLOCK_SM),
             "sm_clock_max_mhz": self._ask("nvmlDeviceGetMaxClockInfo", pynvml.NVML_CLOCK_SM),
+            "power_limit_w": _watts(self._ask("nvmlDeviceGetEnforcedPowerLimit")),
+            "default_power_limit_w": _watts(self._ask("nvmlDeviceGetPowerManagementDefaultLimit")),
             "throttle": None if bits is None else ",".join(name for bit, name in _THROTTLE_BITS.items() if bits & bit),
         }
 
@@ -92,8 +101,12 @@ class Gpu:
         self._last_mj = now_mj
         return float(now_mj - self._first_mj) / 1000
 
+    def _instant_mw(self) -> int | None:
+        fields = self._ask("nvmlDeviceGetFieldValues", [_INSTANT_POWER_MW])
+        return fields[0].value.uiVal if fields and fields[0].nvmlReturn == pynvml.NVML_SUCCESS else None
+
     def _poll_power(self) -> bool:
-        power_mw = self._ask("nvmlDeviceGetPowerUsage")
+        power_mw = self._instant_mw() if self._has_instant_field else self._ask("nvmlDeviceGetPowerUsage")
         if power_mw is None:
             return False
         now_s, power_w = self._now_s(), power_mw / 1000
@@ -116,6 +129,10 @@ class Gpu:
             if error.value in _LACKING:
                 self._lacking.add(call)
             return None
+
+
+def _watts(power_mw: int | None) -> float | None:
+    return None if power_mw is None else power_mw / 1000
 
 
 def _text(error: Any) -> str:

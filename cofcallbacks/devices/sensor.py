@@ -17,6 +17,8 @@ class EnergyReading(NamedTuple):
     # Integrated power, as a check on a counter; None where power cannot be read.
     power_integral_j: float | None = None
     power_time_s: float = 0.0
+    # Otherwise each power reading was a mean over a second, and tells nothing of a shorter time.
+    power_is_instant: bool = False
 
 
 class Sensor(Protocol):

@@ -45,14 +45,12 @@ class _Sensors:
             self.read()
 
 
-def _open_gpu(index: int) -> nvml.Gpu | None:
+def _open_gpu(index: int) -> Sensor | None:
     try:
-        gpu = nvml.gpu_with(CudaDevice(index).uuid) if torch.cuda.is_available() else nvml.gpu_at(index)
-        gpu.open_energy()
+        return CudaDevice(index).sensors()[0] if torch.cuda.is_available() else nvml.gpu_at(index).open_energy()
     except Unavailable as error:
         log.warning("cofcallbacks: no energy for GPU %d: %s.", index, error)
         return None
-    return gpu
 
 
 def _gpu_count() -> int:
@@ -108,7 +106,7 @@ class EnergyMonitor:
                 return None
             if sensor.kind == "gpu" and measurement.time < WINDOW_S:
                 # A counter that moves every 100 ms gives a short window either nothing or a whole tick.
-                if first.power_integral_j is None or last.power_integral_j is None:
+                if first.power_integral_j is None or last.power_integral_j is None or not last.power_is_instant:
                     return None
                 measurement.estimated = True
                 mean_w = (last.power_integral_j - first.power_integral_j) / (last.power_time_s - first.power_time_s)

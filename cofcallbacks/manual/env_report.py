@@ -1,11 +1,13 @@
 """The environment report, and the hook that adds it to an uncaught error."""
 
 import importlib.metadata
+import io
 import os
 import sys
 from datetime import datetime
 from typing import Any, TextIO
 
+from cofcallbacks import stderr
 from cofcallbacks.devices.environment import PACKAGES, quick_environment
 from cofcallbacks.masking import known_secrets, mask_text
 
@@ -71,9 +73,10 @@ def disable_env_report() -> None:
 def _report_after(error: BaseException | None) -> None:
     if _enabled and isinstance(error, Exception):  # Not Ctrl-C, and not sys.exit().
         try:
-            print_env(sys.stderr)
+            print_env(text := io.StringIO())
+            stderr.write(text.getvalue())
         except Exception as own_error:  # The user's error must stay the one that is seen.
-            print(f"cofcallbacks: no environment report: {own_error}", file=sys.stderr)
+            stderr.write(f"cofcallbacks: no environment report: {own_error}\n")
 
 
 def configure_excepthook() -> None:

@@ -1,9 +1,9 @@
 """`coflogger`: lines on stderr, from rank 0."""
 
 import os
-import sys
 from datetime import datetime
 
+from cofcallbacks import stderr
 from cofcallbacks.manual.rank import rank
 
 _LEVELS = {"DEBUG": 0, "INFO": 1, "WARN": 2, "WARNING": 2, "ERROR": 3}
@@ -35,7 +35,7 @@ class CofLogger:
             self._complained = True
             self.warning(f"COF_DEBUG={lowest} is not DEBUG, INFO, WARN or ERROR. Using INFO.")
         if _LEVELS[level] >= _LEVELS.get(lowest, _LEVELS["INFO"]) and rank() == 0:
-            sys.stderr.write(f"[{datetime.now().isoformat(' ', 'milliseconds')}]  [Cof {level}]: {message}\n")
+            stderr.write(f"[{datetime.now().isoformat(' ', 'milliseconds')}]  [Cof {level}]: {message}\n")
 
 
 coflogger = CofLogger()

@@ -6,7 +6,7 @@ import os
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from cofcallbacks.devices.cuda import CudaMemory
+from cofcallbacks.devices.cuda import CudaDevice, CudaMemory
 from cofcallbacks.devices.host_memory import HostMemory
 from cofcallbacks.devices.memory import MemoryReading
 from cofcallbacks.manual.outlets import Outlets
@@ -32,7 +32,7 @@ def _read() -> tuple[str, MemoryReading]:
         return memory.source, memory.read()
     if not torch.cuda.is_initialized():
         return CudaMemory.source, MemoryReading(0, 0, 0, 0)  # True, and it creates no context.
-    return CudaMemory.source, CudaMemory(torch.cuda, torch.cuda.current_device()).read()
+    return CudaMemory.source, CudaDevice(None).memory().read()
 
 
 class CofMemory:
@@ -65,7 +65,7 @@ class CofMemory:
         recorder = recorders[-1]
         probe = recorder.probe(MemoryProbe.name)
         if isinstance(probe, MemoryProbe):
-            mm_bytes = probe.most_bytes(reading, recorder.timeline.phase)
+            mm_bytes = probe.most_bytes(reading)
         row = memory_row(recorder, recorder.timeline.phase, source, reading, mm_bytes)
         recorder.add_row("memory", row | {"label": label})
         recorder.window.latest[f"cof_memory/{label}/MA_gib"] = reading.ma_bytes / GIB

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from cofcallbacks.errors import InputError, give_up, suggest
+from cofcallbacks.errors import InputError, give_up, is_disabled, suggest
 from cofcallbacks.manual.csv_rows import cofcsv
 from cofcallbacks.manual.logger import coflogger
 from cofcallbacks.manual.names import checked_name
@@ -33,7 +33,7 @@ class Outlets:
         self.writers = list(dict.fromkeys(writers))
 
     def send(self, line: str | None, scalars: Mapping[str, float], row: Mapping[str, Any]) -> None:
-        for writer in self.writers:
+        for writer in () if is_disabled() else self.writers:
             try:
                 if writer == "csv":
                     cofcsv(self._csv_name).write(row)
@@ -41,7 +41,7 @@ class Outlets:
                     coftb.writer(self._name).write(scalars)
                 elif line is not None:
                     getattr(coflogger, writer)(line)
-            except OSError as error:
+            except Exception as error:
                 self.writers = [other for other in self.writers if other != writer]
                 give_up(f"the {writer} writer for {self._tool}", error)
 

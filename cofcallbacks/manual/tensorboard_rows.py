@@ -1,10 +1,12 @@
 """`coftb`: scalars for TensorBoard, in which each key counts its own steps."""
 
+import contextlib
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from cofcallbacks.errors import describe, is_strict, log
 from cofcallbacks.manual.names import checked_name
 from cofcallbacks.manual.rank import rank
 from cofcallbacks.store.events import EventFile
@@ -15,19 +17,30 @@ class TensorBoardRows:
         self._name = checked_name(name)
         self._file: EventFile | None = None
         self._steps: Counter[str] = Counter()
+        self._warned = False
 
     def write(self, scalars: Mapping[str, Any]) -> None:
         values = {str(tag): float(value) for tag, value in scalars.items()}
-        if self._file is None:
-            self._file = EventFile(Path("coftb", self._name, f"rank{rank()}" if rank() else ""))
         self._steps.update(values.keys())
-        for step in {self._steps[tag] for tag in values}:
-            self._file.add_scalars({tag: value for tag, value in values.items() if self._steps[tag] == step}, step)
+        try:
+            self._file = self._file or EventFile(Path("coftb", self._name, f"rank{rank()}" if rank() else ""))
+            for step in {self._steps[tag] for tag in values}:
+                self._file.add_scalars({tag: value for tag, value in values.items() if self._steps[tag] == step}, step)
+        except Exception as error:
+            self.close()  # Nothing can be read past a torn event, so the next try gets a new file.
+            if is_strict():
+                raise
+            if not self._warned:
+                self._warned = True
+                log.warning(
+                    "cofcallbacks: coftb/%s cannot be written (%s). We keep trying.", self._name, describe(error)
+                )
 
     def close(self) -> None:
-        if self._file is not None:
-            self._file.close()
-            self._file = None
+        file, self._file = self._file, None
+        if file is not None:
+            with contextlib.suppress(OSError):  # It has no buffer, so nothing is lost now that was not before.
+                file.close()
 
 
 class CofTb:

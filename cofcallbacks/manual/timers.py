@@ -11,7 +11,7 @@ from typing import Any, ParamSpec, TypeVar, cast
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from cofcallbacks.errors import InputError
+from cofcallbacks.errors import InputError, log
 from cofcallbacks.manual import compiled
 from cofcallbacks.manual.logger import coflogger
 from cofcallbacks.manual.outlets import Outlets
@@ -103,13 +103,27 @@ class CudaTimer(Timer):
         super().__init__(name)
         self._api = api
         self._first: Any = None
+        self._first_index: int | None = None
+        self._used_indices: set[int] = set()
+        self._warned = False
         self._unread: deque[tuple[Any, Any, dict[str, Any] | None]] = deque()
 
     def take_s(self) -> float:
         if self._unread:
-            self._unread[-1][1].synchronize()
+            for _, last, _ in reversed(self._unread):  # They may be on different streams.
+                if not last.query():
+                    last.synchronize()
             self._read()
         return super().take_s()
+
+    def _index_in_use(self) -> int | None:
+        """None where the process has not yet used its current GPU: an event would take a context's memory there."""
+        if not self._api.is_initialized():
+            return None
+        index: int = self._api.current_device()
+        if index not in self._used_indices and self._api.memory_reserved(index):
+            self._used_indices.add(index)
+        return index if index in self._used_indices else None
 
     def _mark(self) -> Any:
         if self._api.is_current_stream_capturing():
@@ -121,9 +135,17 @@ class CudaTimer(Timer):
 
     def _begin(self) -> None:
         super()._begin()
-        self._first = self._mark()
+        self._first_index = self._index_in_use()
+        self._first = None if self._first_index is None else self._mark()
 
     def _end(self) -> None:
+        if self._first_index is None or self._first_index != self._index_in_use():
+            if not self._warned:
+                self._warned = True
+                why = "no GPU was in use when it started" if self._first_index is None else "the current GPU changed"
+                log.warning("cofcallbacks: an interval of the timer %r has the host's time, since %s.", self.name, why)
+            super()._end()
+            return
         last = self._mark()
         if self._first is None or last is None:
             return

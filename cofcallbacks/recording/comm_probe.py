@@ -19,6 +19,17 @@ _DEFAULT_RING_SIZE = 2000
 _STEPS_PER_DUMP_MOST = 500
 
 
+def _ring_size() -> int:
+    """The second name is the older one, which torch still takes where the first is not set."""
+    sizes = (os.environ.get(name, "") for name in ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"))
+    return next((int(size) for size in sizes if size.isdecimal()), _DEFAULT_RING_SIZE)
+
+
+def _duration_s(record: dict[str, Any]) -> float | None:
+    duration_ms = record.get("duration_ms")
+    return None if duration_ms is None else duration_ms / 1000
+
+
 class CommProbe(Probe):
     name = "comm"
     wake_step: float = 0
@@ -27,13 +38,17 @@ class CommProbe(Probe):
     def __init__(self) -> None:
         self._next_ids: dict[str, int] = {}
         self._marks: list[tuple[int, int, str]] = []
+        # Rows whose duration may still come, by ring and id. Each waits for one more dump, since some never retire.
+        self._held: dict[tuple[str, int], dict[str, Any]] = {}
         self._dumped_step: int | None = None
         self._interval_steps = 1
-        self._written = self._overflowed = 0
+        self._seen = self._overflowed = 0
 
     def start(self) -> None:
         if not dist.is_available() or not dist.is_initialized():
             raise Unavailable("the run has no process group, and so no collectives")
+        if not _ring_size():
+            raise Unavailable("torch's Flight Recorder is switched off; set TORCH_FR_BUFFER_SIZE=2000")
         for ring, records in torch_private.flight_records().items():
             self._next_ids[ring] = records[-1]["record_id"] + 1 if records else 0
         timeline = self.recorder.timeline
@@ -45,7 +60,7 @@ class CommProbe(Probe):
     def wake(self, step: int) -> None:
         new = self._drain(final=False)
         if self._dumped_step is not None:
-            room = _RING_SHARE_PER_DUMP * int(os.environ.get("TORCH_FR_BUFFER_SIZE") or _DEFAULT_RING_SIZE)
+            room = _RING_SHARE_PER_DUMP * _ring_size()
             fitting_steps = int(room * (step - self._dumped_step) / max(1, new))
             # Growing by steps, since the first steps need not be like the rest.
             self._interval_steps = max(1, min(fitting_steps, 8 * self._interval_steps, _STEPS_PER_DUMP_MOST))
@@ -53,43 +68,46 @@ class CommProbe(Probe):
 
     def finish(self, status: str) -> None:
         self._drain(final=True)
-        if not self._written and self.recorder.job.stage == "fit":
+        if not self._seen and self.recorder.job.stage == "fit":
             raise Unavailable("torch's Flight Recorder held nothing; upgrade torch, or set TORCH_FR_BUFFER_SIZE=2000")
 
     def _drain(self, final: bool) -> int:
         """Write what is new, and say how much that was."""
-        before, oldest_left_ns = self._written + self._overflowed, time.time_ns()
+        before, dumped_ns = self._seen + self._overflowed, time.time_ns()
         sizes: dict[str, int | None] = {}
+        earlier, self._held = self._held, {}
         for ring, records in torch_private.flight_records().items():
             for record in records:
+                key = (ring, record["record_id"])
+                if key in earlier:
+                    earlier[key]["duration_s"] = _duration_s(record)
                 if record["record_id"] < self._next_ids[ring]:
                     continue
-                if not record["retired"] and not final:  # Its duration may still come.
-                    oldest_left_ns = min(oldest_left_ns, record["time_created_ns"])
-                    break
+                self._seen += 1
                 self._overflowed += record["record_id"] - self._next_ids[ring]
                 self._next_ids[ring] = record["record_id"] + 1
-                self._write(record, sizes)
-        del self._marks[: self._mark_at(oldest_left_ns)]
+                (earlier if record["retired"] or final else self._held)[key] = self._row(record, sizes)
+        for row in earlier.values():
+            self.recorder.add_row("collectives", row)
+        del self._marks[: self._mark_at(dumped_ns)]
         if self._overflowed:
             self.recorder.facts["collectives_overflowed"] = self._overflowed
             self.recorder.unmeasured["collectives"] = (
                 f"{self._overflowed} were overwritten before they were read; raise TORCH_FR_BUFFER_SIZE"
             )
-        return self._written + self._overflowed - before
+        return self._seen + self._overflowed - before
 
     def _mark_at(self, time_ns: int) -> int:
         return max(0, bisect.bisect(self._marks, time_ns, key=lambda mark: mark[0]) - 1)
 
-    def _write(self, record: dict[str, Any], sizes: dict[str, int | None]) -> None:
+    def _row(self, record: dict[str, Any], sizes: dict[str, int | None]) -> dict[str, Any]:
         _, step, phase = self._marks[self._mark_at(record["time_created_ns"])]
         group, op = record["process_group"][0], op_name(record["profiling_name"])
         if group not in sizes:
             sizes[group] = torch_private.group_size(group)
         inputs = [payload(t, math.prod(s)) for t, s in zip(record["input_dtypes"], record["input_sizes"], strict=False)]
         counts = [count for _, count in inputs if count is not None]
-        duration_ms = record.get("duration_ms")
-        row = {
+        return {
             "step": step,
             "start_s": record["time_created_ns"] / 1e9,
             "phase": phase,
@@ -99,7 +117,5 @@ class CommProbe(Probe):
             "bytes": sum(counts) if len(counts) == len(inputs) else None,
             "group_size": sizes[group],
             "bus_share": bus_share(op, sizes[group]),
-            "duration_s": None if duration_ms is None else duration_ms / 1000,
+            "duration_s": _duration_s(record),
         }
-        self.recorder.add_row("collectives", row)
-        self._written += 1

@@ -7,6 +7,7 @@ from typing import Any
 
 from cofcallbacks.devices.base import Events
 from cofcallbacks.recording.entry import Entry
+from cofcallbacks.schema import BACKWARD, FORWARD
 
 EVENTS_MOST = 4096
 # Events are read when a step closes. Long steps read in between too, so that a killed run loses little.
@@ -26,7 +27,7 @@ class DeviceClock:
         self._chained = False
         self._previous: Any = None
         self._previous_host_s = 0.0
-        self._lag_s = 0.0
+        self._lag_s = self._forward_lag_s = 0.0
         self._read_due_s = 0.0
 
     def mark(self, entry: Entry | None, phase: str, host_s: float) -> None:
@@ -36,12 +37,13 @@ class DeviceClock:
             if host_s > self._read_due_s or (not self._free and self._made == EVENTS_MOST):
                 self.read()
             event = self._take()
-        if entry is not None and (event is None or not self._chained):
+        # Events on two streams say nothing of each other.
+        is_chained = event is not None and self._events.record(event) and self._chained
+        if entry is not None and not is_chained:
             entry.lost = True
             entry = None
         self._chained = event is not None
         if event is not None:
-            self._events.record(event)
             self._unread.append((event, entry, phase, host_s))
             if entry is not None:
                 entry.unread_events += 1
@@ -102,7 +104,15 @@ class DeviceClock:
         entry.device_s[phase] = entry.device_s.get(phase, 0.0) + device_s
         # The clocks drift apart. An event ends after it was recorded and before it was seen done, which bounds that.
         lag_s = self._lag_s + device_s - (host_s - self._previous_host_s)
-        entry.lag_s[phase] = self._lag_s = max(0.0, min(lag_s, self._now_s() - host_s))
+        self._lag_s = max(0.0, min(lag_s, self._now_s() - host_s))
+        if phase == FORWARD:
+            self._forward_lag_s = self._lag_s
+            # What training_step does after backward is forward too, but the queue then holds backward's work.
+            entry.lag_s.setdefault(FORWARD, self._lag_s)
+            return
+        entry.lag_s[phase] = self._lag_s
+        if phase == BACKWARD:
+            entry.lag_s[FORWARD] = self._forward_lag_s
 
     def _event_done(self, entry: Entry) -> None:
         entry.unread_events -= 1

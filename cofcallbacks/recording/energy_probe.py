@@ -3,7 +3,6 @@
 import threading
 import time
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 from cofcallbacks.devices import nvml, rapl
@@ -13,6 +12,7 @@ from cofcallbacks.recording.probe import Probe
 from cofcallbacks.recording.scalars import Scalars, Window
 
 _SENSOR_WAIT_S = 5.0
+_REPEAT_DELAY_S = 0.02
 
 
 class _Meter:
@@ -69,19 +69,22 @@ class EnergyProbe(Probe):
         self._meters: list[_Meter] = []
         self._whole = True
         self._error: Exception | None = None
+        self._devices_opened = 0
         self._ready, self._started, self._stop = threading.Event(), threading.Event(), threading.Event()
-        self._thread = threading.Thread(target=self._run, name="cof-energy", daemon=True)
+        self._thread: threading.Thread | None = None
+        self._polling = threading.Lock()
         self._epoch_offset_s = time.time() - time.perf_counter()
         self._point: dict[str, EnergyReading] = {}
 
     def prepare(self) -> None:
-        """Waits for the first readings, so that the total covers the whole time line."""
+        """The first call waits for the first readings, so that the total covers the whole time line."""
+        self._stop = threading.Event()
+        self._thread = threading.Thread(target=self._run, args=(self._stop,), name="cof-energy", daemon=True)
         self._thread.start()
         if not self._ready.wait(_SENSOR_WAIT_S):
             raise Unavailable(f"the sensors did not answer within {_SENSOR_WAIT_S:.0f} s")
         if self._error:
             raise self._error
-        self.recorder.facts["energy_devices"] = [m.sensor.device for m in self._meters if m.sensor.kind != "dram"]
         self.recorder.facts["carbon_g_per_kwh"] = self._carbon_g_per_kwh
 
     def start(self) -> None:
@@ -91,7 +94,7 @@ class EnergyProbe(Probe):
         if self._error:
             raise self._error
         ends = [(meter, meter.first, meter.last) for meter in self._meters if meter.sensor.kind != "dram"]
-        if not self._whole or any(meter.power_w is None for meter, _, _ in ends):
+        if not self._whole or not ends or any(meter.power_w is None for meter, _, _ in ends):
             return {}
         total_j = power_w = 0.0
         for meter, first, last in ends:
@@ -108,7 +111,10 @@ class EnergyProbe(Probe):
 
     def finish(self, status: str) -> None:
         self.release()
-        self._thread.join(_SENSOR_WAIT_S)
+        timeline = self.recorder.timeline
+        # A shorter call gives no window, so there is nothing to wait for.
+        if self._thread and (self.recorder.calls == 1 or timeline.last_s - timeline.started_s >= WINDOW_S / 2):
+            self._thread.join(_SENSOR_WAIT_S)
         if self._error:
             raise self._error
 
@@ -121,40 +127,52 @@ class EnergyProbe(Probe):
         counts = {name: window.total(f"{name}s") for name in ("sample", "token") if self.recorder.job.ranks == 1}
         return {f"cof_energy/j_per_{name}": power_w * window.duration_s() / n for name, n in counts.items() if n}
 
+    def _open_gpus(self) -> list[Sensor]:
+        """A GPU that cannot be read fails the whole probe: the others' share would pass for the run's energy."""
+        device = self.recorder.job.device
+        self._devices_opened = len(device.names)
+        if self._gpu_indices is None:
+            return device.sensors()
+        return [nvml.gpu_at(index).open_energy() for index in dict.fromkeys(self._gpu_indices)]
+
     def _open_sensors(self) -> list[Sensor]:
-        recorder, device = self.recorder, self.recorder.job.device
-        openers = [partial(nvml.gpu_at, index) for index in dict.fromkeys(self._gpu_indices or ())]
-        if self._gpu_indices is None and device.kind == "cuda":
-            openers = [partial(nvml.gpu_with, device.uuid)]
-        elif self._gpu_indices is None and device.kind != "cpu":
-            raise Unavailable(f"there is no sensor for {device.kind} devices")
-        # A GPU that cannot be read fails the whole probe: the CPU's share alone would pass for the run's energy.
-        gpus = [open_gpu() for open_gpu in openers]
-        for gpu in gpus:
-            gpu.open_energy()
+        gpus = self._open_gpus()
         zones, problem = rapl.open_zones()
         if not gpus and not any(zone.kind == "cpu" for zone in zones):
             raise Unavailable(f"the run uses no GPU, and {problem or 'RAPL shows no CPU package'}")
         if problem:
-            recorder.unmeasured["cpu energy"] = problem
+            self.recorder.unmeasured["cpu energy"] = problem
         return [*gpus, *zones]
 
-    def _run(self) -> None:
+    def _follow(self, sensors: Sequence[Sensor]) -> None:
+        known = {meter.sensor.device for meter in self._meters}
+        self._meters = [*self._meters, *(_Meter(new, self._write) for new in sensors if new.device not in known)]
+        self.recorder.facts["energy_devices"] = [m.sensor.device for m in self._meters if m.sensor.kind != "dram"]
+
+    def _run(self, stop: threading.Event) -> None:
+        # In a loop of quick evaluations, most calls have ended by now.
+        if self._meters and stop.wait(_REPEAT_DELAY_S):
+            return
         try:
-            self._meters = [_Meter(sensor, self._write) for sensor in self._open_sensors()]
-            self._poll()
-            self._ready.set()
-            self._started.wait()
-            while not self._stop.wait(POLL_INTERVAL_S):
+            with self._polling:
+                # Opened anew for each call: the energy between two calls is not the trainer's.
+                self._meters, self._point = [], {}
+                self._follow(self._open_sensors())
                 self._poll()
-            self._poll()
-            for meter in self._meters:
-                meter.close()
+                self._ready.set()
+                self._started.wait()
+                while not stop.wait(POLL_INTERVAL_S):
+                    self._poll()
+                self._poll()
+                for meter in self._meters:
+                    meter.close()
         except Exception as error:
             self._error = error
             self._ready.set()
 
     def _poll(self) -> None:
+        if len(self.recorder.job.device.names) > self._devices_opened:  # Lightning places its model after `setup`.
+            self._follow(self._open_gpus())
         for meter in self._meters:
             try:
                 if not meter.lost:

@@ -10,6 +10,8 @@ from cofcallbacks.schema import BACKWARD, DATA, FORWARD, FORWARD_BACKWARD, OPTIM
 Counts = tuple[Any, Any, Any]
 
 _LAG_PHASES = (DATA, FORWARD, BACKWARD, OPTIMIZER)
+# Counting a batch takes less, and a column in every row would only lengthen the record.
+_OWN_NOTED_FROM_S = 1e-4
 
 
 @dataclass(slots=True, eq=False)
@@ -28,11 +30,16 @@ class Entry:
     padded_tokens: int | None = 0
     counts_on_device: list[Counts] | None = None
     notes: dict[str, Any] | None = None
+    own_s: float = 0.0  # The part of the host's time that was our own work.
 
     device_s: dict[str, float] | None = None
     lag_s: dict[str, float] | None = None
     lost: bool = False  # One of its boundaries got no event.
     unread_events: int = 0
+
+    @property
+    def duration_s(self) -> float:
+        return sum((self.device_s or self.host_s).values())
 
     def count(self, samples: int | None, tokens: int | None, padded: int | None) -> None:
         self.samples = None if samples is None or self.samples is None else self.samples + samples
@@ -70,6 +77,8 @@ class Entry:
             line += _times("", self.device_s)
         if self.lag_s:
             line += "".join(f',"lag_{phase}_s":{self.lag_s[phase]:.6f}' for phase in _LAG_PHASES if phase in self.lag_s)
+        if self.own_s > _OWN_NOTED_FROM_S:
+            line += f',"own_s":{self.own_s:.6f}'
         if self.notes:
             line += "".join(f',"{column}":{str(value).lower()}' for column, value in self.notes.items())
         return line + "}\n"
@@ -83,6 +92,7 @@ class Entry:
             "name": self.span,
             "start_s": round(self.start_s + epoch_offset_s, 6),
             **({"duration_s": device_s, "host_duration_s": host_s} if has_device else {"duration_s": host_s}),
+            **({"own_s": round(self.own_s, 6)} if self.own_s > _OWN_NOTED_FROM_S else {}),
         }
 
 

@@ -1,17 +1,20 @@
-"""CofMem's part: samples memory at boundaries, and follows the peak without resetting it."""
+"""CofMem's part: samples memory at boundaries, as often as the budget allows."""
 
+import pickle
 from typing import Any
 
 from cofcallbacks.devices.cuda import CudaMemory
 from cofcallbacks.devices.host_memory import host_limit_bytes
 from cofcallbacks.devices.memory import MemoryReading
 from cofcallbacks.errors import Unavailable
-from cofcallbacks.recording.memory_split import static_split
+from cofcallbacks.recording import memory_split
+from cofcallbacks.recording.budget import MEMORY, SPLIT
+from cofcallbacks.recording.memory_peak import Peak
 from cofcallbacks.recording.probe import Probe
 from cofcallbacks.recording.recorder import Recorder
 from cofcallbacks.recording.scalars import Scalars, Window
-from cofcallbacks.schema import BACKWARD, FORWARD, GIB, MIB, OPTIMIZER, OTHER
-from cofcallbacks.store import paths
+from cofcallbacks.schema import BACKWARD, FORWARD, GIB, OPTIMIZER, OTHER
+from cofcallbacks.store.writer import Place
 
 # The first steps, and then one in so many, are sampled at every boundary.
 FIRST_STEPS = 3
@@ -21,7 +24,8 @@ RESTING_INTERVAL_STEPS = 10
 # A sample costs some hundred µs. After the first full interval, steps this fast get these two intervals instead.
 _FAST_STEP_S = 0.01
 _FAST_INTERVALS_STEPS = (5000, 100)
-_MM_TAG = "cof_memory/MM_gib"
+_SAMPLES_A_FULL_STEP = 10
+_SNAPSHOT = "memory_snapshot.pickle"
 
 
 def memory_row(recorder: Recorder, phase: str, source: str, reading: MemoryReading, mm_bytes: int) -> dict[str, Any]:
@@ -41,8 +45,6 @@ class MemoryProbe(Probe):
     name = "memory"
     wake_step: float = 0
     watches_spans = True
-    # Peaks belong to the process. Its first segment owns the one it finds; a later one must pass it.
-    _process_has_recorded = False
 
     def __init__(self, reset_peak: bool, snapshot_on_oom: bool) -> None:
         self._resets = reset_peak
@@ -51,32 +53,19 @@ class MemoryProbe(Probe):
         self._first_step: int | None = None
         self._woken_step, self._woken_s = 0, 0.0
         self._facts: dict[str, Any] = {}
-        self._highest_ma_bytes = self._blamed_ma_bytes = 0
-        self._peak_bytes: int | None = None
+        self._retries_before: int | None = None
         self._forward_from_bytes: int | None = None
+        self._sampled_last_boundary = False
         self._latest: Scalars = {}
 
     def start(self) -> None:
-        device = self.recorder.job.device
-        if device.kind not in ("cpu", "cuda"):
-            raise Unavailable(f"memory is read on CUDA and on the CPU, not on {device.kind}")
-        self.memory = device.memory()
-        if self._resets:
-            self.memory.reset_peak()
-        self._inherited_bytes = 0 if self._resets else self.memory.peak_bytes()
-        self._counter_bytes = self._inherited_bytes
-        if not MemoryProbe._process_has_recorded:
-            self._peak_bytes = self._inherited_bytes
-        MemoryProbe._process_has_recorded = True
-        self._retries_before = self.memory.read().retries
-        self._facts = {"source": self.memory.source, "limit_bytes": self.memory.limit_bytes()}
-        self._facts["host_limit_bytes"] = host_limit_bytes()
-        if self._snapshots and isinstance(self.memory, CudaMemory):
-            self._history = self.memory
-            self._history.start_history()
-        elif self._snapshots:
-            self.recorder.unmeasured["memory_snapshot"] = "torch keeps an allocation history on CUDA only"
-        self.sample(self.recorder.timeline.phase)
+        if self.recorder.calls == 1:
+            self._open()
+        else:
+            self._peak.skip_others_work()
+        if self._snapshots:
+            self._start_history()
+        self._sample(self.recorder.timeline.phase, spans_phases=self.recorder.calls > 1)
 
     def wake(self, step: int) -> None:
         now_s = self.recorder.timeline.last_s
@@ -86,68 +75,50 @@ class MemoryProbe(Probe):
         is_fast = steps >= FULL_INTERVAL_STEPS and now_s - self._woken_s < _FAST_STEP_S * (step - self._woken_step)
         self._woken_step, self._woken_s = step, now_s
         full_steps, resting_steps = _FAST_INTERVALS_STEPS if is_fast else (FULL_INTERVAL_STEPS, RESTING_INTERVAL_STEPS)
-        if self.watching and self.memory.source != "cuda":
-            self._follow_counter(self.memory.peak_bytes())  # So that a killed run has a peak too.
-        self.sample(OTHER, resting=True, follows_a_sample=self.watching)
-        self.watching = self._resets or steps < FIRST_STEPS or step % full_steps == 0
-        self.wake_step = step + 1 if self.watching else step - step % resting_steps + resting_steps
+        was_due = steps <= FIRST_STEPS or (step - 1) % full_steps == 0
+        if steps and was_due:
+            self._note_state(always="optimizer_bytes" not in self._facts)
+        self._sample(OTHER, spans_phases=not self.watching and steps > 0, resting=True)
+        is_due = steps < FIRST_STEPS or step % full_steps == 0
+        self.watching = self._resets or (is_due and self.recorder.can_afford(MEMORY, _SAMPLES_A_FULL_STEP))
+        self.wake_step = step + 1 if is_due or self._resets else step - step % resting_steps + resting_steps
 
     def boundary(self, ended: str, entering: str) -> None:
-        in_span = self.recorder.timeline.entry.span not in (None, OTHER)
-        reading = self.sample(ended, follows_a_sample=self.watching or in_span)
-        if ended == FORWARD:
+        reading = self._sample(ended, spans_phases=self._spans_phases())
+        if ended == FORWARD and reading:
             self._note_activations(reading)
-        self._forward_from_bytes = reading.ma_bytes if entering == FORWARD else None
-        step = self.recorder.timeline.step_number
-        if ended in (BACKWARD, OPTIMIZER) and step < (self._first_step or 0) + FIRST_STEPS:
-            self._note_split()
+        self._forward_from_bytes = reading.ma_bytes if entering == FORWARD and reading else None
+        # The one moment at which all the step's gradients exist, however many micro-batches it has.
+        if ended == OPTIMIZER and self._woken_step < (self._first_step or 0) + FIRST_STEPS:
+            self._note_gradients(always="gradients_bytes" not in self._facts)
 
-    def sample(self, phase: str, resting: bool = False, follows_a_sample: bool = True) -> MemoryReading:
-        """`follows_a_sample`: the previous sample was at the start of `phase`, so a new peak is that phase's."""
-        reading = self.memory.read()
-        row: dict[str, Any] = {}
-        if reading.peak_bytes is not None:
-            if self._follow_counter(reading.peak_bytes):
-                self._blame(phase if follows_a_sample else None)
-            self._facts["allocator_retries"] = (reading.retries or 0) - (self._retries_before or 0)
-        if self._resets:
-            row["phase_peak_bytes"] = self.memory.peak_bytes()
-            self._follow_counter(row["phase_peak_bytes"])
-            self.memory.reset_peak()
-        if resting:
-            row["resting"] = True
-        self._write(phase, reading, row)
-        return reading
-
-    def most_bytes(self, reading: MemoryReading, phase: str) -> int:
-        """MM, with this reading taken in."""
-        if reading.peak_bytes is not None:
-            # Our own running maximum, so that somebody else's reset does not lower it.
-            return max(reading.peak_bytes, self._peak_bytes or 0, self._inherited_bytes)
-        # Python's own small objects move the heap in every phase, so it takes a real rise to name one.
-        if reading.ma_bytes > self._blamed_ma_bytes + MIB:
-            self._blamed_ma_bytes = reading.ma_bytes
-            self._blame(phase)
-        self._highest_ma_bytes = max(self._highest_ma_bytes, reading.ma_bytes)
-        return self._highest_ma_bytes
+    def most_bytes(self, reading: MemoryReading) -> int:
+        """MM, with a reading taken in that was made within a phase."""
+        timeline = self.recorder.timeline
+        phase = timeline.phase if self._sampled_last_boundary and not self._spans_phases() else None
+        return self._peak.take(reading, phase, timeline.step_number)
 
     def scalars(self, window: Window) -> Scalars:
         return self._latest
 
+    def loops_ended(self) -> None:
+        """The last sample is taken now: Lightning's teardown moves the model off the device."""
+        is_first_call = self.recorder.calls == 1
+        self._sample(self.recorder.timeline.phase, self._spans_phases(), always=is_first_call)
+        if self._first_step is not None:
+            self._note_state(always=not self._facts.get("optimizer_bytes"))
+
     def finish(self, status: str) -> None:
-        timeline, in_training = self.recorder.timeline, self._latest
-        reading = self.sample(timeline.phase, follows_a_sample=self.watching or timeline.entry.span != OTHER)
-        if (
-            self._first_step is not None
-        ):  # The trainer may have emptied the device by now, which is no part of the curve.
-            self._latest = in_training | {_MM_TAG: self._latest[_MM_TAG]}
-        if self._follow_counter(self.memory.peak_bytes()) and reading.peak_bytes is not None:
-            self._blame(None)
-        if status == "oom":
-            if timeline.phase == FORWARD:
-                self._note_activations(reading)
-            self._note_split()
-            self._save_snapshot()
+        phase = self.recorder.timeline.phase
+        if status != "completed":
+            reading = self._sample(phase, self._spans_phases(), always=True)
+            if status == "oom" and reading:
+                if phase == FORWARD:
+                    self._note_activations(reading)
+                self._note_state(always=True)
+                self._note_gradients(always=True)
+                self._save_snapshot()
+        self._peak.follow_counter(self.memory.peak_bytes())
         self._publish()
 
     def release(self) -> None:
@@ -155,53 +126,98 @@ class MemoryProbe(Probe):
             self._history.stop_history()
             self._history = None
 
-    def _follow_counter(self, counter_bytes: int) -> bool:
-        """Whether this segment has a new peak. Any change of the shared counter happened in this segment."""
-        changed = self._resets or counter_bytes != self._counter_bytes
-        self._counter_bytes = counter_bytes
-        if not changed or counter_bytes <= (self._peak_bytes or 0):
-            return False
-        self._peak_bytes = counter_bytes
-        return True
+    def _open(self) -> None:
+        device = self.recorder.job.device
+        if device.kind not in ("cpu", "cuda"):
+            raise Unavailable(f"memory is read on CUDA and on the CPU, not on {device.kind}")
+        self.memory = device.memory()
+        self._peak = Peak(self.memory, self._resets)
+        self._facts = {"source": self.memory.source, "limit_bytes": self.memory.limit_bytes()}
+        self._facts["host_limit_bytes"] = host_limit_bytes()
 
-    def _blame(self, phase: str | None) -> None:
-        self._facts |= {"peak_phase": phase, "peak_step": self.recorder.timeline.step_number}
+    def _start_history(self) -> None:
+        try:
+            if not isinstance(self.memory, CudaMemory):
+                raise Unavailable("torch keeps an allocation history on CUDA only")
+            self.memory.start_history()
+        except Unavailable as reason:
+            self.recorder.unmeasured["memory_snapshot"] = str(reason)
+        else:
+            self._history = self.memory
 
-    def _write(self, phase: str, reading: MemoryReading, extra: dict[str, Any]) -> None:
-        mm_bytes = self.most_bytes(reading, phase)
-        self.recorder.add_row("memory", memory_row(self.recorder, phase, self.memory.source, reading, mm_bytes) | extra)
-        if phase not in (FORWARD, BACKWARD, OPTIMIZER):  # The curve is of one point in the step, or it would zigzag.
-            self._latest = {
-                "cof_memory/MA_gib": reading.ma_bytes / GIB,
-                _MM_TAG: mm_bytes / GIB,
-                "cof_memory/MR_gib": reading.mr_bytes / GIB,
-            }
-        self._publish()
+    def _spans_phases(self) -> bool:
+        """Whether several phases have passed since the last boundary that we were told of."""
+        return not self.watching and self.recorder.timeline.entry.span in (None, OTHER)
+
+    def _sample(
+        self, phase: str, spans_phases: bool, resting: bool = False, always: bool = False
+    ) -> MemoryReading | None:
+        """None where it costs too much just now: glibc walks every free chunk to sum up its heap."""
+        recorder, follows_a_sample = self.recorder, self._sampled_last_boundary or not self._latest
+        self._sampled_last_boundary = always or self._resets or recorder.can_afford(MEMORY)
+        if not self._sampled_last_boundary:
+            return None
+        with recorder.own_time(MEMORY):
+            reading, extra = self.memory.read(), dict[str, Any]({"resting": True} if resting else {})
+            known_phase = phase if follows_a_sample and not spans_phases else None
+            mm_bytes = self._peak.take(reading, known_phase, recorder.timeline.step_number)
+            if self._resets:
+                extra["phase_peak_bytes"] = self.memory.peak_bytes()
+                self.memory.reset_peak()
+            recorder.add_row("memory", memory_row(recorder, phase, self.memory.source, reading, mm_bytes) | extra)
+            if phase not in (
+                FORWARD,
+                BACKWARD,
+                OPTIMIZER,
+            ):  # The curve is of one point in the step, or it would zigzag.
+                levels = {"MA": reading.ma_bytes, "MM": mm_bytes, "MR": reading.mr_bytes}
+                self._latest = {f"cof_memory/{name}_gib": size_bytes / GIB for name, size_bytes in levels.items()}
+            self._note_allocator(reading)
+            self._publish()
+        return reading
+
+    def _note_allocator(self, reading: MemoryReading) -> None:
+        if reading.retries is not None:
+            self._retries_before = reading.retries if self._retries_before is None else self._retries_before
+            self._facts["allocator_retries"] = reading.retries - self._retries_before
+        if len(reading.devices) > 1:
+            before_bytes = {was["index"]: was["peak_bytes"] for was in self._facts.get("devices", ())}
+            self._facts["limit_bytes"] = sum(now.limit_bytes for now in reading.devices)
+            self._facts["devices"] = [
+                now._asdict() | {"peak_bytes": max(now.peak_bytes, before_bytes.get(now.index, 0))}
+                for now in reading.devices
+            ]
 
     def _publish(self) -> None:
-        self.recorder.facts["memory"] = {
-            **self._facts,
-            "peak_bytes": self._peak_bytes,
-            "inherited_peak_bytes": self._inherited_bytes,
-        }
+        self.recorder.facts["memory"] = self._facts | self._peak.facts()
 
     def _note_activations(self, reading: MemoryReading) -> None:
         if self._forward_from_bytes is not None:
             self._note_most({"activations_bytes": max(0, reading.ma_bytes - self._forward_from_bytes)})
 
-    def _note_split(self) -> None:
+    def _note_state(self, always: bool) -> None:
         job = self.recorder.job
-        model = job.model()
-        if model is not None:
-            self._note_most(static_split(job.tensor_kind, model, job.optimizers()))
+        if (always or self.recorder.can_afford(SPLIT)) and (model := job.model()) is not None:
+            with self.recorder.own_time(SPLIT):
+                self._note_most(memory_split.state_bytes(job.tensor_kind, model, job.optimizers()))
+
+    def _note_gradients(self, always: bool) -> None:
+        job = self.recorder.job
+        if (always or self.recorder.can_afford(SPLIT)) and (model := job.model()) is not None:
+            with self.recorder.own_time(SPLIT):
+                self._note_most(memory_split.gradient_bytes(job.tensor_kind, model))
 
     def _note_most(self, sizes: dict[str, int]) -> None:
         self._facts |= {name: max(size, self._facts.get(name, 0)) for name, size in sizes.items()}
 
     def _save_snapshot(self) -> None:
-        recorder = self.recorder
-        if self._history and recorder.record:
-            path = paths.rank_dir(paths.segment_dir(recorder.record, recorder.segment), recorder.job.rank)
-            path.mkdir(parents=True, exist_ok=True)
-            self._history.dump_history(path / "memory_snapshot.pickle")
-            self._facts["snapshot"] = str((path / "memory_snapshot.pickle").relative_to(recorder.record))
+        if self._history is None:
+            return
+        data = pickle.dumps(self._history.snapshot())
+
+        def save(place: Place) -> None:
+            (place.part / _SNAPSHOT).write_bytes(data)
+            self._facts["snapshot"] = str((place.part / _SNAPSHOT).relative_to(place.record))
+            self._publish()
+
+        self.recorder.save(save)

@@ -31,10 +31,13 @@ def _tensors(state: Any) -> Iterator[torch.Tensor]:
 
 
 @torch.no_grad()
-def static_split(kind: str, model: torch.nn.Module, optimizers: Sequence[Any]) -> dict[str, int]:
-    parameters = list(model.parameters())
+def state_bytes(kind: str, model: torch.nn.Module, optimizers: Sequence[Any]) -> dict[str, int]:
     return {
-        "parameters_bytes": _bytes_on(kind, parameters),
-        "gradients_bytes": _bytes_on(kind, (parameter.grad for parameter in parameters if parameter.is_leaf)),
+        "parameters_bytes": _bytes_on(kind, model.parameters()),
         "optimizer_bytes": _bytes_on(kind, _tensors([getattr(optimizer, "state", None) for optimizer in optimizers])),
     }
+
+
+@torch.no_grad()
+def gradient_bytes(kind: str, model: torch.nn.Module) -> dict[str, int]:
+    return {"gradients_bytes": _bytes_on(kind, (weights.grad for weights in model.parameters() if weights.is_leaf))}

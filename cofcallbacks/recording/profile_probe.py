@@ -8,6 +8,7 @@ import math
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +21,10 @@ from cofcallbacks.schema import DATA, STEP_PHASES
 from cofcallbacks.store import paths
 from cofcallbacks.store.trace import Trace, read_trace
 from cofcallbacks.store.trace_tables import collective_rows, gpu_activity, kernel_rows, op_rows
+from cofcallbacks.store.writer import Place
 
 _USERS_OWN = "the script has a profiler of its own, and torch runs only one at a time"
+_NOT_BY_DEFAULT = "a profiler slows the rest of a GPU's run; for durations, pass CofComm(durations=True)"
 _PHASE_TRACK = "cofcallbacks"
 
 
@@ -35,6 +38,7 @@ def _user_has_a_profiler() -> bool:
 class ProfileProbe(Probe):
     name = "profile"
     wake_step: float = 0
+    on_host_only = False
 
     def __init__(self, skip_steps: int, steps: int) -> None:
         self._skip_steps = skip_steps
@@ -47,6 +51,10 @@ class ProfileProbe(Probe):
 
     def start(self) -> None:
         is_fit = self.recorder.job.stage == "fit"
+        if self.on_host_only and self.recorder.job.tensor_kind == "cuda":
+            self.wake_step = math.inf
+            self.recorder.unmeasured[self.name] = _NOT_BY_DEFAULT
+            return
         too_short = f"the run ended within its first {self._skip_steps} steps; lower CofProfiler(skip_steps=...)"
         self.recorder.unmeasured[self.name] = too_short if is_fit else "only training steps are profiled"
 
@@ -80,9 +88,7 @@ class ProfileProbe(Probe):
         self._end()
 
     def finish(self, status: str) -> None:
-        if status == "completed":
-            self._end()
-        elif self._profiler is not None:
+        if self._profiler is not None:
             self.recorder.unmeasured[self.name] = "the run stopped while it was being profiled"
 
     def release(self) -> None:
@@ -126,13 +132,15 @@ class ProfileProbe(Probe):
             except InputError as error:
                 raise Unavailable(str(error).replace(str(exported), "the trace")) from None
         self._write_tables(trace)
-        if recorder.record:
-            name = f"{paths.TRACES}/segment-{recorder.segment}-rank-{recorder.job.rank}.json.gz"
-            trace.document["traceEvents"] += self._phase_events(trace, ended_s)
-            (recorder.record / name).parent.mkdir(exist_ok=True)
-            (recorder.record / name).write_bytes(gzip.compress(json.dumps(trace.document).encode(), compresslevel=3))
-            recorder.facts["trace"] = name
+        trace.document["traceEvents"] += self._phase_events(trace, ended_s)
+        recorder.save(partial(self._save, json.dumps(trace.document).encode()))
         recorder.unmeasured.pop(self.name, None)
+
+    def _save(self, document: bytes, place: Place) -> None:
+        name = f"{paths.TRACES}/segment-{place.segment}-rank-{place.rank}.json.gz"
+        (place.record / name).parent.mkdir(exist_ok=True)
+        (place.record / name).write_bytes(gzip.compress(document, compresslevel=3))
+        self.recorder.facts["trace"] = name
 
     def _write_tables(self, trace: Trace) -> None:
         recorder = self.recorder

@@ -1,12 +1,12 @@
 """Ranks agree on the record and the segment through the process group's store.
 
-A collective would hang a job in which only some ranks carry our callbacks. The store cannot.
+A collective would hang a job in which only some ranks carry our callbacks. The store cannot, and it is asked from the
+writer's thread, so no rank's training waits for rank 0.
 """
 
 import itertools
 import json
 import os
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,8 @@ import torch.distributed as dist
 
 from cofcallbacks.recording.job import Job
 from cofcallbacks.store.paths import claim_segment, timed_record
+from cofcallbacks.store.writer import Place
 
-_WAIT = timedelta(seconds=60)
 _calls = itertools.count()
 
 
@@ -23,26 +23,30 @@ def _default_store() -> Any:
     return dist.distributed_c10d._get_default_store()  # Private: torch has no public way to the group's store.
 
 
-def _claim(job: Job) -> tuple[Path, int]:
-    place = os.environ.get("COF_RUN_DIR") or job.default_record
-    # Rows are appended, which an object store cannot do.
-    record = (timed_record() if "://" in place else Path(place)).absolute()
-    return record, claim_segment(record)
+class Rendezvous:
+    def __init__(self, job: Job) -> None:
+        wanted = os.environ.get("COF_RUN_DIR") or job.default_record
+        # Rows are appended, which an object store cannot do.
+        self._record = (timed_record() if "://" in wanted else Path(wanted)).absolute()
+        self._rank = job.rank
+        self._segment: int | None = None
+        self._store = None
+        if job.ranks > 1:
+            self._store = _default_store()
+            self._key = f"cofcallbacks/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_calls)}"
 
-
-def agree_on_segment(job: Job) -> tuple[Path, int] | None:
-    """None on the other ranks where rank 0 could not make the folder, and has said so."""
-    if job.ranks == 1:
-        return _claim(job)
-    store = _default_store()
-    key = f"cofcallbacks/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_calls)}"
-    if job.rank != 0:
-        store.wait([key], _WAIT)
-        answer = json.loads(store.get(key))
-        return (Path(answer[0]), answer[1]) if answer else None
-    claimed = None
-    try:
-        claimed = _claim(job)
-    finally:
-        store.set(key, json.dumps(claimed, default=str))
-    return claimed
+    def locate(self) -> Place | None:
+        """None while rank 0 has not named the place."""
+        store = self._store
+        if self._rank == 0:
+            self._segment = self._segment or claim_segment(self._record)
+            if store:
+                store.set(self._key, json.dumps([str(self._record), self._segment]))
+        # Not `wait`, which would hold the connection that the training thread needs too.
+        elif store and store.check([self._key]):
+            record, self._segment = json.loads(store.get(self._key))
+            self._record = Path(record)
+        if self._segment is None:
+            return None
+        self._store = None  # Holding it would keep its port open after the group is destroyed.
+        return Place(self._record, self._segment, self._rank)

@@ -17,6 +17,8 @@ class Sink(NamedTuple):
     name: str
     write: Callable[[Scalars, int], None]
     is_tensorboard: bool = False
+    # Most loggers are not safe under threads, so they are called where the trainer calls them.
+    takes_any_thread: bool = False
 
 
 class Window:
@@ -31,10 +33,10 @@ class Window:
 
     def add_span(self, entry: Entry) -> None:
         if entry.span and entry.span != OTHER and not entry.lost:
-            self.spans_s[entry.span].append(sum((entry.device_s or entry.host_s).values()))
+            self.spans_s[entry.span].append(entry.duration_s)
 
     def duration_s(self) -> float:
-        return sum(sum((step.device_s or step.host_s).values()) for step in self.steps)
+        return sum(step.duration_s for step in self.steps)
 
     def total(self, count: str) -> int | None:
         counts = [getattr(step, count) for step in self.steps]

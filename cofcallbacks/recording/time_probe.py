@@ -55,10 +55,11 @@ class TimeProbe(Probe):
                     totals_s[phase] += time_s
             totals_s["step"] = sum(totals_s.values())
             scalars |= {f"cof_time/{name}_ms": 1000 * total_s / len(timed) for name, total_s in totals_s.items()}
-        duration_s = window.duration_s()
         for count in ("samples", "tokens"):
-            total = window.total(count)
-            if total is not None and duration_s > 0:
+            counted = [step for step in window.steps if getattr(step, count) is not None]
+            # One odd batch costs only its own step, but a few steps cannot stand for the rest.
+            if 2 * len(counted) > len(window.steps) and (duration_s := sum(step.duration_s for step in counted)) > 0:
+                total = sum(getattr(step, count) for step in counted)
                 # Asking the other ranks would take a collective, so rank 0 stands for each of them.
                 scalars[f"cof_speed/{count}_per_s"] = total * self.recorder.job.data_ranks / duration_s
         return scalars

@@ -16,9 +16,17 @@ class Timeline:
     """Finished entries go to `deliver`: at once on the host's clock, and once their events are done on a device's."""
 
     def __init__(
-        self, device: Device, deliver: Callable[[Entry], None], first: str = STARTUP, earlier_s: float = 0.0
+        self,
+        device: Device,
+        deliver: Callable[[Entry], None],
+        first: str = STARTUP,
+        earlier_s: float = 0.0,
+        before_s: float = 0.0,
     ) -> None:
-        """`earlier_s`: for how long the first span had been running, where the trainer tells us only afterwards."""
+        """`earlier_s`: for how long the first span had been running, where the trainer tells us only afterwards.
+
+        `before_s`: the time of the segment's earlier calls.
+        """
         self.now_s = device.now_s
         self.phase = first
         self.steps_done = 0
@@ -29,6 +37,9 @@ class Timeline:
         # `wake` is called at the start of step `wake_step`, so that the steps between cost probes nothing.
         self.wake: Callable[[int], None] = lambda step: None
         self.wake_step: float = math.inf
+        # Called once, as the next step or span begins. In a step their cost counts as `other`.
+        self.errands: list[Callable[[], None]] = []
+        self._before_s = before_s
         self._deliver = deliver
         self._suspended: list[tuple[str | None, str]] = []
         events = device.events()
@@ -46,6 +57,11 @@ class Timeline:
         """The step under way, or else the last one done."""
         step = self.step
         return step.step if step else self.steps_done
+
+    @property
+    def elapsed_s(self) -> float:
+        """Until the last boundary."""
+        return self._before_s + self.last_s - self.started_s
 
     def step_entered(self, phase: str) -> int:
         """For a watcher: the step that the phase about to begin belongs to."""
@@ -79,9 +95,11 @@ class Timeline:
         if self.step is None:
             number = self.steps_done + 1
             self.step = self.entry = Entry(None, number, self.last_s)
-            if number >= self.wake_step:
+            if number >= self.wake_step or self.errands:
                 self.phase = OTHER
-                self.wake(number)
+                self._run_errands()
+                if number >= self.wake_step:
+                    self.wake(number)
                 self._cut()
         else:
             self.entry = self.step
@@ -145,10 +163,16 @@ class Timeline:
             for entry in {step: None, self.entry: None}:
                 if entry is not None:
                     self._close(entry)
+            self._run_errands()
 
     def _switch(self, span: str) -> None:
         self._leave(span)
         self.entry, self.phase = Entry(span, self.step_number, self.last_s), span
+        self._run_errands()
+
+    def _run_errands(self) -> None:
+        while self.errands:
+            self.errands.pop(0)()
 
     def _leave(self, entering: str) -> None:
         """End the current entry's turn, and close whatever is finished."""

@@ -1,5 +1,6 @@
 """The table that ends a run, on rank 0."""
 
+import io
 import time
 from pathlib import Path
 
@@ -9,6 +10,8 @@ from cofcallbacks.schema import MIB
 from cofcallbacks.store.reader import Segment, read_segment
 
 _RANKS_WAIT_S = 3.0
+# Each look reads every rank's status from the shared disk.
+_PAUSE_A_RANK_S = 0.01
 # The training process still holds its model, and has work left to do, such as saving it.
 _READ_BYTES_MOST = 256 * MIB
 
@@ -18,15 +21,18 @@ def _late_ranks(segment: Segment) -> list[int]:
     return sorted([*segment.missing_ranks, *running])
 
 
-def print_ending(record: Path, number: int) -> None:
+def ending(record: Path, number: int) -> str:
+    """As text, with the colours and the width that suit stderr."""
     deadline_s = time.monotonic() + _RANKS_WAIT_S
     while (late := _late_ranks(segment := read_segment(record, number))) and time.monotonic() < deadline_s:
-        time.sleep(0.05)
-    out = console(stderr=True)
-    out.print()
+        time.sleep(min(_RANKS_WAIT_S / 2, _PAUSE_A_RANK_S * (len(segment.statuses) + len(late))))
     if sum(file.stat().st_size for _, file in segment.files("steps")) > _READ_BYTES_MOST:
-        out.print(f"cofcallbacks: the record is too long to summarise here. Open it with: cof read {record}")
-        return
+        return f"\ncofcallbacks: the record is too long to summarise here. Open it with: cof read {record}\n"
+    out = console(stderr=True)
+    # rich answers a broken pipe by pointing stdout at /dev/null and exiting, so it never gets the real stream.
+    out.file = text = io.StringIO()
+    out.print()
     print_summary(out, Run(record, number).summary, record, short=True)
     if late:
         out.print(f"Not yet finished, and so not whole above: rank {', '.join(map(str, late))}.", style="yellow")
+    return text.getvalue()

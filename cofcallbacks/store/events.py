@@ -1,5 +1,9 @@
-"""TensorBoard event files, written without a thread or TensorFlow."""
+"""TensorBoard event files, written without a thread or TensorFlow.
 
+TensorBoard loads only when an event is made: a clash of protobuf versions must cost the curves, and nothing else.
+"""
+
+import io
 import itertools
 import os
 import socket
@@ -8,35 +12,53 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tensorboard.compat.proto.event_pb2 import Event
-from tensorboard.summary.writer.record_writer import RecordWriter
-
 _file_numbers = itertools.count()
+
+
+def _event(**fields: Any) -> Any:
+    from tensorboard.compat.proto.event_pb2 import Event
+
+    return Event(wall_time=time.time(), **fields)
 
 
 def scalar_event(scalars: Mapping[str, float], step: int) -> Any:
     """One event for all: an event for each value costs eight times as much."""
-    event = Event(wall_time=time.time(), step=step)
+    event = _event(step=step)
     for tag, value in scalars.items():
         event.summary.value.add(tag=tag, simple_value=value)
     return event
 
 
+def framed(event: Any) -> bytes:
+    """As it stands in a file."""
+    from tensorboard.summary.writer.record_writer import RecordWriter
+
+    data = io.BytesIO()
+    RecordWriter(data).write(event.SerializeToString())
+    return data.getvalue()
+
+
+def file_header() -> bytes:
+    return framed(_event(file_version="brain.Event:2"))
+
+
+def file_name(suffix: str | None = None) -> str:
+    suffix = suffix or f"{int(time.time())}.{socket.gethostname()}.{os.getpid()}.cof{next(_file_numbers)}"
+    return f"events.out.tfevents.{suffix}"
+
+
 class EventFile:
     def __init__(self, folder: Path, name: str | None = None) -> None:
+        header = file_header()
         folder.mkdir(parents=True, exist_ok=True)
-        name = name or f"{int(time.time())}.{socket.gethostname()}.{os.getpid()}.cof{next(_file_numbers)}"
-        self._records = RecordWriter((folder / f"events.out.tfevents.{name}").open("wb", buffering=0))
-        self._write(Event(wall_time=time.time(), file_version="brain.Event:2"))
+        self._file = (folder / file_name(name)).open("wb", buffering=0)
+        self._file.write(header)
 
     def add_scalars(self, scalars: Mapping[str, float], step: int) -> None:
-        self._write(scalar_event(scalars, step))
+        self._file.write(framed(scalar_event(scalars, step)))
 
     def add_summary(self, summary: Any) -> None:
-        self._write(Event(wall_time=time.time(), summary=summary))
+        self._file.write(framed(_event(summary=summary)))
 
     def close(self) -> None:
-        self._records.close()
-
-    def _write(self, event: Any) -> None:
-        self._records.write(event.SerializeToString())
+        self._file.close()

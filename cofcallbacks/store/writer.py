@@ -1,20 +1,30 @@
-"""Writes one rank's files from a thread of its own, so that a slow disk never holds up a step."""
+"""All of a rank's disk access, on a thread of its own. A slow disk never holds up a step, and a bad one is outlived."""
 
+import atexit
 import json
+import os
 import threading
 import time
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from cofcallbacks.errors import give_up
-from cofcallbacks.store.paths import STATUS, table_file, write_json
+from cofcallbacks.errors import describe, is_strict, log
+from cofcallbacks.schema import MIB
+from cofcallbacks.store import paths
 
-FLUSH_INTERVAL_S = 0.5
-_CLOSE_TIMEOUT_S = 10.0
-# Rows wait in memory while the disk hangs. Past this many, the record gives way to the training.
-_BACKLOG_ROWS_MOST = 500_000
+_FLUSH_INTERVAL_S = 0.5
+# A flush is some ten calls, and a job's ranks share one file system. Past this many ranks, each flushes less often.
+_RANKS_AT_FULL_RATE = 16
+_OPEN_WAIT_S = 1.0
+_CLOSE_WAIT_S = 10.0
+_CLOSING_TRIES = 3
+_RETRY_S = 0.1
+# Rows wait in memory while the disk hangs, or as text while it refuses them. Past these, new rows are dropped.
+_BACKLOG_ROWS_MOST = 100_000
+_BACKLOG_BYTES_MOST = 32 * MIB
 
 # A row, or a function that gives it as a line of JSON.
 Row = dict[str, Any] | Callable[[], str]
@@ -22,72 +32,229 @@ Row = dict[str, Any] | Callable[[], str]
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
+class Place(NamedTuple):
+    record: Path
+    segment: int
+    rank: int
+
+    @property
+    def part(self) -> Path:
+        return paths.rank_dir(paths.segment_dir(self.record, self.segment), self.rank)
+
+
+def _lines(rows: Iterable[Row]) -> bytes:
+    return "".join([_encode(row) + "\n" if isinstance(row, dict) else row() for row in rows]).encode()
+
+
 def append_rows(part: Path, table: str, rows: Iterable[Row]) -> None:
-    # One write: each gives up the GIL, and getting it back from the training thread costs both.
-    text = "".join([_encode(row) + "\n" if isinstance(row, dict) else row() for row in rows])
-    with table_file(part, table).open("a", encoding="utf-8") as file:
-        file.write(text)
+    with paths.table_file(part, table).open("ab") as file:
+        file.write(_lines(rows))
+
+
+class _Tail:
+    """The bytes that a file has yet to get."""
+
+    def __init__(self) -> None:
+        self.waiting = bytearray()
+        self._torn_from: int | None = None
+
+    def append_to(self, path: Path) -> None:
+        # Opened anew each time: NFS shows other machines what was written only once the file is closed.
+        with path.open("ab") as file:
+            from_byte = file.tell()
+            if self._torn_from is not None and self._torn_from < from_byte:
+                from_byte = file.truncate(self._torn_from)
+            self._torn_from = from_byte
+            file.write(self.waiting)  # One write: each gives up the GIL, and getting it back costs both threads.
+        self._torn_from = None
+        self.waiting.clear()
 
 
 class RecordWriter:
-    """`status` is asked for the rank's state at every flush, so that a killed run still says where it was."""
+    """`locate` gives None for as long as the place is not known. `status` is asked for at every flush."""
 
-    def __init__(self, part: Path, status: Callable[[], dict[str, Any]]) -> None:
+    def __init__(
+        self,
+        locate: Callable[[], Place | None],
+        status: Callable[[], dict[str, Any]],
+        ranks: int = 1,
+        manifest: dict[str, Any] | None = None,
+    ) -> None:
+        self.place: Place | None = None
         self.failure: str | None = None
-        self._part = part
-        self._status = status
+        self._locate, self._status, self._manifest = locate, status, manifest
+        self._interval_s = _FLUSH_INTERVAL_S * max(1, ranks / _RANKS_AT_FULL_RATE)
         self._rows: deque[tuple[str, Row]] = deque()
-        self._closing = threading.Event()
+        self._calls: deque[Callable[[], None]] = deque(maxlen=_BACKLOG_ROWS_MOST // 10)
+        self._saves: deque[Callable[[Place], None]] = deque()
+        self._tables: dict[str, _Tail] = defaultdict(_Tail)
+        self._files: dict[str, _Tail] = defaultdict(_Tail)
+        self._taken: Counter[str] = Counter()
+        self._dropped: Counter[str] = Counter()
+        self._has_folders = self._warned = self._is_open = self._is_running = False
         self._raised: Exception | None = None
-        self._thread = threading.Thread(target=self._run, name="cof-writer", daemon=True)
-        self._thread.start()
+        self._lock = threading.Lock()
+        self._hurry, self._flushed = threading.Event(), threading.Event()
+
+    def open(self) -> None:
+        """Also after `close`, to go on with the same files."""
+        with self._lock:
+            self._is_open = True
+            _lingering.discard(self)
+            if not self._is_running:
+                self._hurry.clear()
+                self._thread = threading.Thread(target=self._run, name="cof-writer", daemon=True)
+                self._thread.start()
+                self._is_running = True
+        self._flushed.wait(_OPEN_WAIT_S)  # So that a run which dies at once has a record.
+        self._flushed.set()
 
     def add(self, table: str, row: Row) -> None:
-        if self.failure is None:
+        if len(self._rows) < _BACKLOG_ROWS_MOST:
             self._rows.append((table, row))
-            if len(self._rows) > _BACKLOG_ROWS_MOST:
-                self.fail(TimeoutError(f"the disk under {self._part} does not keep up"))
+        else:
+            self._dropped[table] += 1
 
-    def close(self) -> None:
-        self._closing.set()
-        self._thread.join(_CLOSE_TIMEOUT_S)
+    def call(self, function: Callable[[], None]) -> None:
+        """Call it once, at the next flush."""
+        self._calls.append(function)
+
+    def append(self, name: str, data: bytes) -> None:
+        """To the file of that name in the record. Only for a function that was given to `call`."""
+        if len(self._files[name].waiting) < _BACKLOG_BYTES_MOST:
+            self._files[name].waiting += data
+
+    def save(self, write_file: Callable[[Place], None]) -> None:
+        """Call it at each flush until it succeeds."""
+        self._saves.append(write_file)
+
+    def close(self, wait: bool = True) -> None:
+        """Without `wait`, the last rows follow at the next flush, or at exit."""
+        if not wait:
+            _lingering.add(self)
+        self._is_open = False
+        if not wait:
+            return
+        self._hurry.set()
+        self._thread.join(_CLOSE_WAIT_S)
         if self._thread.is_alive():
-            self.fail(TimeoutError(f"the disk under {self._part} does not answer"))
-        if self._raised:
-            raise self._raised
+            self._fail(TimeoutError("the disk does not answer"))
+        raised, self._raised = self._raised, None
+        if raised:
+            raise raised
 
     def _run(self) -> None:
-        last_round = False
-        while not last_round:
-            last_round = self._closing.is_set()
-            due = time.monotonic() + FLUSH_INTERVAL_S
-            # Taken before the rows, so that a rank which reads as finished has all its rows on disk.
-            status = self._status()
-            try:
-                self._part.mkdir(parents=True, exist_ok=True)
-                self._flush_rows()
-            except Exception as error:
-                self.fail(error)
-            try:
-                write_json(self._part / STATUS, {**status, "record_failure": self.failure})
-            except Exception as error:
-                self.fail(error)
-            self._closing.wait(due - time.monotonic())
+        tries_left, wait_s = _CLOSING_TRIES, _RETRY_S / 4
+        while True:
+            was_open, due_s = self._is_open, time.monotonic() + self._interval_s
+            self._flush()
+            self._flushed.set()
+            if self.place is None and self.failure is None:
+                # Rank 0 is late. The pauses grow, since every rank asks the same store.
+                wait_s = min(2 * wait_s, self._interval_s)
+                due_s = time.monotonic() + wait_s
+            if was_open:
+                self._hurry.wait(due_s - time.monotonic())
+            elif (self.failure or self.place is None) and (tries_left := tries_left - 1) > 0:
+                time.sleep(_RETRY_S if self.failure else 10 * _RETRY_S)
+            elif self._stop():
+                return
 
-    def _flush_rows(self) -> None:
+    def _stop(self) -> bool:
+        if self.place is None and self.failure is None:
+            self._fail(TimeoutError("rank 0 named no folder; it needs our callbacks too"))
+        with self._lock:
+            # A call may have begun and ended during the last flush.
+            self._is_running = self._is_open or bool(self._rows)
+            if not self._is_running:
+                _lingering.discard(self)
+            return not self._is_running
+
+    def _flush(self) -> None:
+        errors: list[Exception] = []
+
+        def attempt(work: Callable[[], object]) -> None:
+            try:
+                work()
+            except Exception as error:
+                errors.append(error)
+
+        for _ in range(len(self._calls)):
+            attempt(self._calls.popleft())
+        attempt(self._make_folders)
+        if self._has_folders:
+            attempt(self._save_files)
+        # Taken before the rows, and written after them: a rank that reads as finished has all its rows on disk.
+        status: dict[str, Any] = {}
+        attempt(lambda: status.update(self._status()))
+        attempt(self._take_rows)
+        if self._has_folders and (place := self.place):
+            tails = {paths.table_file(place.part, table): tail for table, tail in self._tables.items()}
+            for path, tail in (tails | {place.record / name: tail for name, tail in self._files.items()}).items():
+                if tail.waiting:
+                    attempt(partial(tail.append_to, path))
+            status |= {
+                "time_s": time.time(),
+                "flush_interval_s": self._interval_s,
+                "rows": self._taken + Counter(dict(self._dropped)),
+                "record_failure": describe(errors[0]) if errors else None,
+            }
+            if "status" in status:
+                attempt(lambda: paths.write_json(place.part / paths.STATUS, status))
+        # A script that has deleted its folder after its last call does not want it back.
+        if any(isinstance(error, FileNotFoundError) for error in errors) and self not in _lingering:
+            self._has_folders = False
+        if errors:
+            self._fail(errors[0])
+        else:
+            self.failure = None
+
+    def _make_folders(self) -> None:
+        self.place = self.place or self._locate()
+        if self.place is None or self._has_folders:
+            return
+        self.place.part.mkdir(parents=True, exist_ok=True)
+        if self._manifest:
+            paths.write_json(self.place.part.parent / paths.MANIFEST, self._manifest)
+        self._has_folders = True
+
+    def _save_files(self) -> None:
+        assert self.place
+        for name, tail in self._files.items():
+            if tail.waiting and not (folder := (self.place.record / name).parent).is_dir():
+                folder.mkdir(exist_ok=True)
+        while self._saves:
+            self._saves[0](self.place)
+            self._saves.popleft()
+
+    def _take_rows(self) -> None:
         tables: dict[str, list[Row]] = defaultdict(list)
         for _ in range(len(self._rows)):
             table, row = self._rows.popleft()
             tables[table].append(row)
-        if self.failure is None:  # Nothing may follow a line that a full disk has torn.
-            for table, rows in tables.items():
-                append_rows(self._part, table, rows)
+        self._taken.update({table: len(rows) for table, rows in tables.items()})
+        for table, rows in tables.items():
+            if len(self._tables[table].waiting) < _BACKLOG_BYTES_MOST:
+                self._tables[table].waiting += _lines(rows)
 
-    def fail(self, error: Exception) -> None:
-        if self.failure is not None:
+    def _fail(self, error: Exception) -> None:
+        self.failure = describe(error)
+        if self._warned:
             return
-        self.failure = "switched off"
-        try:
-            self.failure = give_up("the run record", error)
-        except Exception:  # COF_STRICT: close() raises it on the training thread.
-            self._raised = error
+        self._warned = True
+        if is_strict():
+            self._raised = error  # close() raises it on the training thread.
+        else:
+            log.warning(
+                "cofcallbacks: the run record cannot be written (%s). We keep trying. Training goes on.", self.failure
+            )
+
+
+_lingering: set[RecordWriter] = set()
+os.register_at_fork(after_in_child=_lingering.clear)
+
+
+@atexit.register
+def close_lingering() -> None:
+    for writer in list(_lingering):
+        writer.close()

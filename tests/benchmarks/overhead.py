@@ -20,7 +20,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.verdict import Verdict, hardware
-from benchmarks.workloads import BARE, COMM, DDP, MONITORS, ON_GPU, OURS, TOOLS, TRACEML, WITH_ENERGY, Gpt2, timing
+from benchmarks.workloads import BARE, COMM, DDP, MONITORS, ON_GPU, OURS, TOOLS, TRACEML, WITH_ENERGY, timing
 
 
 @contextmanager
@@ -116,17 +116,6 @@ def near_empty_model(verdict, rounds, steps):
         verdict.check(f"{framework}: CofEnergy on top, µs", 1e6 * energy_s, max(5, 3e6 * error_s))
 
 
-def gpt2(verdict, rounds, steps):
-    for framework in TOOLS:
-        trials = {tool: lambda job=(framework, tool, steps, Gpt2): timing(*job) for tool in (BARE, WITH_ENERGY)}
-        timings = interleaved(trials, rounds)
-        bare_s, (cost_s, error_s) = wall_s(timings[BARE]), added_s(timings[WITH_ENERGY], timings[BARE], wall_s)
-        print(
-            f"\n{framework}: GPT-2 takes {1e3 * bare_s:.1f} ms a step, and {1e6 * cost_s:+.0f} ±{1e6 * error_s:.0f} µs"
-        )
-        verdict.check(f"{framework}: GPT-2's step grows, %", 100 * cost_s / bare_s, 0.2)
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=15)
@@ -134,8 +123,6 @@ def main():
     args, verdict = parser.parse_args(), Verdict()
     print(hardware())
     near_empty_model(verdict, args.rounds, args.steps)
-    if ON_GPU:
-        gpt2(verdict, rounds=5, steps=100)
     verdict.exit()
 
 

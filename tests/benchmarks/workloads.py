@@ -13,12 +13,12 @@ import lightning.pytorch as pl
 import numpy as np
 import torch
 import transformers
+from support.planted import no_mpi
 from torch import nn
 
 from cofcallbacks import CofComm, CofEnergy, CofMem, CofProfiler, CofTimer
 
 ON_GPU = torch.cuda.is_available()
-WARM_UP_STEPS = 100
 LOGGING_STEPS = 50
 
 
@@ -38,7 +38,7 @@ class Gpt2(nn.Module):
     def __init__(self):
         super().__init__()
         self.model = transformers.GPT2LMHeadModel(transformers.GPT2Config())
-        ids = torch.randint(50_000, (8, 512) if ON_GPU else (1, 8))
+        ids = torch.randint(50_000, (16, 1024) if ON_GPU else (1, 8))
         self.batch = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
 
     def forward(self, input_ids, attention_mask):
@@ -49,9 +49,9 @@ class Gpt2(nn.Module):
 class Timed(nn.Module):
     """Reads the clocks once in each logging interval, so that every window holds its logger write."""
 
-    def __init__(self, model, steps):
+    def __init__(self, model, steps, warm_up_steps):
         super().__init__()
-        self.model, self.marks = model, range(WARM_UP_STEPS, WARM_UP_STEPS + steps + 1, LOGGING_STEPS)
+        self.model, self.marks = model, range(warm_up_steps, warm_up_steps + steps + 1, LOGGING_STEPS)
         self.calls, self.times_s, self.other_threads_s = [], [], []
 
     def forward(self, **batch):
@@ -151,6 +151,7 @@ def _fit_lightning(timed, steps, folder, **options):
     pl.Trainer(
         max_steps=steps,
         devices=1,
+        plugins=no_mpi(),
         logger=pl.loggers.TensorBoardLogger(folder),
         log_every_n_steps=LOGGING_STEPS,
         enable_checkpointing=False,
@@ -184,16 +185,16 @@ def _fit_transformers(timed, steps, folder, callbacks=(), **options):
     ).train()
 
 
-def timing(framework, tool, steps, model=NearlyEmpty):
+def timing(framework, tool, steps, model=NearlyEmpty, warm_up_steps=100):
     """One training with the tool. For a step: its wall time in each window, and the other threads' CPU time."""
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     torch.set_num_threads(1)
-    timed, fit = Timed(model(), steps), _fit_lightning if framework == "lightning" else _fit_transformers
+    timed, fit = Timed(model(), steps, warm_up_steps), _fit_lightning if framework == "lightning" else _fit_transformers
     # Lightning leaves its ranks in the environment, where transformers would find them.
     environment = mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo")
     with tempfile.TemporaryDirectory() as folder, environment, redirect_stdout(StringIO()), redirect_stderr(StringIO()):
-        fit(timed, WARM_UP_STEPS + steps + 1, folder, **TOOLS[framework][tool]())
+        fit(timed, warm_up_steps + steps + 1, folder, **TOOLS[framework][tool]())
     if torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
     return np.diff(timed.times_s) / LOGGING_STEPS, np.ptp(timed.other_threads_s) / steps

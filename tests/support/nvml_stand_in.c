@@ -12,6 +12,8 @@ enum { OK = 0, INVALID = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6, NO_DRIVER = 9 };
 /* Set by the tests, through ctypes or as NVML_STAND_IN_<name> in a subprocess's environment. */
 int gpus, counter_error, power_error, temperature_error, delay_ms, counter_percent = 100, throttle, clock_mhz = 1980;
 int calls_on_main_thread;
+/* The plain power is a mean over a second, which lags behind the instant power of field 186. */
+int mean_percent = 100, has_instant_power = 1, architecture = 9, power_limit_w = 700;
 
 typedef struct { int index, is_slice; } Device;
 static Device boards[] = {{0, 0}, {1, 0}}, slice = {0, 1};
@@ -64,10 +66,13 @@ int nvmlDeviceGetTotalEnergyConsumption(Device *device, unsigned long long *mill
 }
 
 int nvmlDeviceGetPowerUsage(Device *device, unsigned *milliwatts) {
-    *milliwatts = 1000 * watts[device->index];
+    *milliwatts = 10 * mean_percent * watts[device->index];
     return answer(device->is_slice ? NOT_SUPPORTED : power_error);
 }
 
+int nvmlDeviceGetArchitecture(Device *device, unsigned *found) { *found = architecture; return OK; }
+int nvmlDeviceGetEnforcedPowerLimit(Device *device, unsigned *milliwatts) { *milliwatts = 1000 * power_limit_w; return OK; }
+int nvmlDeviceGetPowerManagementDefaultLimit(Device *device, unsigned *milliwatts) { *milliwatts = 700000; return OK; }
 int nvmlDeviceGetUtilizationRates(Device *device, unsigned rates[2]) { rates[0] = 87; rates[1] = 40; return answer(OK); }
 int nvmlDeviceGetTemperature(Device *device, int sensor, unsigned *celsius) { *celsius = 64; return answer(temperature_error); }
 int nvmlDeviceGetClockInfo(Device *device, int kind, unsigned *mhz) { *mhz = clock_mhz; return OK; }
@@ -80,6 +85,11 @@ int nvlink_kib;
 int nvmlDeviceGetFieldValues(Device *device, int count, Field *fields) {
     for (int index = 0; index < count; index++) {
         Field *field = &fields[index];
+        if (field->id == 186) {
+            field->status = answer(has_instant_power && !device->is_slice ? power_error : NOT_SUPPORTED);
+            field->value = 1000 * watts[device->index];
+            continue;
+        }
         /* Only GPU 0 has links, four of them. A scope names one, or all. */
         field->status = device->index == 0 && (field->id == 138 || field->id == 139) ? OK : NOT_SUPPORTED;
         field->value = (unsigned long long)nvlink_kib * (field->id == 138 ? 1 : 2) * (field->scope == 0xFFFFFFFF ? 4 : 1);

@@ -43,4 +43,7 @@ class Loop:
         return load_run(self.record)
 
     def _do(self, work):
-        work() if callable(work) else getattr(self.clock, "sleep", time.sleep)(work)
+        if callable(work):
+            work()
+        elif work:
+            getattr(self.clock, "sleep", time.sleep)(work)

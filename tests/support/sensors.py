@@ -15,6 +15,10 @@ DEFAULTS = {
     "clock_mhz": 1980,
     "calls_on_main_thread": 0,
     "nvlink_kib": 0,
+    "mean_percent": 100,
+    "has_instant_power": 1,
+    "architecture": 9,
+    "power_limit_w": 700,
 }
 
 

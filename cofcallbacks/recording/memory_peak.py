@@ -1,0 +1,66 @@
+"""Follows the process's peak without resetting it, and names the phase in which it was set."""
+
+from typing import Any
+
+from cofcallbacks.devices.memory import Memory, MemoryReading
+from cofcallbacks.schema import MIB, STEP_PHASES
+
+# Python's own small objects move the heap in every phase, and loading a library raises the resident size.
+_HEAP_RISE_BYTES = MIB
+_RESIDENT_RISE_BYTES = 16 * MIB
+
+
+class Peak:
+    """A `phase` of None says that more than one has passed since the last reading."""
+
+    # Peaks belong to the process. Its first segment owns the one it finds; a later one must pass it.
+    process_has_recorded = False
+
+    def __init__(self, memory: Memory, resets: bool) -> None:
+        self._memory, self._resets = memory, resets
+        if resets:
+            memory.reset_peak()
+        self._inherited_bytes = self._counter_bytes = 0 if resets else memory.peak_bytes()
+        self._peak_bytes = None if Peak.process_has_recorded else self._inherited_bytes
+        Peak.process_has_recorded = True
+        self._place: dict[str, Any] = {}
+        self._highest_ma_bytes = self._blamed_bytes = 0
+        self._last: MemoryReading | None = None
+
+    def facts(self) -> dict[str, Any]:
+        return {**self._place, "peak_bytes": self._peak_bytes, "inherited_peak_bytes": self._inherited_bytes}
+
+    def take(self, reading: MemoryReading, phase: str | None, step: int) -> int:
+        """MM, with this reading taken in."""
+        place = {"peak_phase": phase, "peak_step": step}
+        if reading.peak_bytes is not None:
+            if self.follow_counter(reading.peak_bytes):
+                self._place = place
+            # Our own running maximum, so that somebody else's reset does not lower it.
+            return max(reading.peak_bytes, self._peak_bytes or 0, self._inherited_bytes)
+
+        last, self._last = self._last or reading, reading
+        resident_bytes = self._memory.peak_bytes()
+        # The heap keeps no peak, but the resident size's tells of what came and went between two readings.
+        unseen_bytes = last.ma_bytes + resident_bytes - last.rss_bytes
+        if self.follow_counter(resident_bytes) and unseen_bytes > self._blamed_bytes + _RESIDENT_RISE_BYTES:
+            self._blamed_bytes, self._place = unseen_bytes, place
+        if reading.ma_bytes > self._blamed_bytes + _HEAP_RISE_BYTES:
+            self._blamed_bytes, self._place = reading.ma_bytes, place
+        elif phase not in (None, *STEP_PHASES) and resident_bytes == self._inherited_bytes and step:
+            self._place = place | {"peak_phase": None}  # An older peak hides how much this span took.
+        self._highest_ma_bytes = max(self._highest_ma_bytes, reading.ma_bytes)
+        return self._highest_ma_bytes
+
+    def follow_counter(self, counter_bytes: int) -> bool:
+        """Whether this segment has a new peak. Any change of the shared counter happened in this segment."""
+        changed = self._resets or counter_bytes != self._counter_bytes
+        self._counter_bytes = counter_bytes
+        if not changed or counter_bytes <= (self._peak_bytes or 0):
+            return False
+        self._peak_bytes = counter_bytes
+        return True
+
+    def skip_others_work(self) -> None:
+        """Between two calls of a trainer, the counter is not ours."""
+        self._counter_bytes, self._last = self._memory.peak_bytes(), None
