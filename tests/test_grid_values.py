@@ -273,8 +273,9 @@ def test_a_macro_names_a_parser_that_cannot_be_found(macro, expected):
 def test_one_parameter_in_the_command_is_written_for_the_parser_too():
     write({"train.py": LAYERS})
     items = ["--layers", "${params.a}", "--layers=${params.a}", "--limit=${params.b}", "out/${params.c}"]
+    items += ["--limit", "${params.b}", "--version", "${params.c}"]
     grid = yaml_grid({"a": "[1, 2]", "b": "null", "c": "1.10"}, json.dumps(["${interpreter}", "${program}", *items]))
-    assert arguments(grid) == [[*WORDS, *WORDS, "out/1.10"]]
+    assert arguments(grid) == [[*WORDS, *WORDS, "out/1.10", "--version", "1.10"]]
 
 
 @pytest.mark.parametrize("name", ["grid.json", "grid.yaml"])

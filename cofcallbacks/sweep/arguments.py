@@ -72,7 +72,7 @@ def _word(value: Any, option: Option) -> str:
     return as_text(value)
 
 
-def words_for_argparse(values: list[Any], option: Option) -> list[str]:
+def _words(values: list[Any], option: Option) -> list[str]:
     """argparse takes -1e-3 for an option, and -0.001 for a number."""
     return [
         f"{Decimal(str(as_number(value))):f}" if isinstance(value, float) and value < 0 else _word(value, option)
@@ -92,6 +92,6 @@ def for_argparse(name: str, value: Any, option: Option) -> list[str]:
     if isinstance(value, list) and option.action == "append":
         return [word for item in value for word in for_argparse(name, item, replace(option, action="store"))]
     if isinstance(value, list) and option.takes_words:
-        words = words_for_argparse(value, option)
+        words = _words(value, option)
         return [f"--{name}={words[0]}"] if len(words) == 1 else [f"--{name}", *words]
     return [f"--{name}={_word(value, option)}"]

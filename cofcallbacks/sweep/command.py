@@ -11,7 +11,7 @@ from typing import Any
 from cofcallbacks.errors import log, suggest
 from cofcallbacks.masking import is_credential
 from cofcallbacks.sweep.arguments import as_text as as_text
-from cofcallbacks.sweep.arguments import for_argparse, for_hydra, for_jsonargparse, words_for_argparse
+from cofcallbacks.sweep.arguments import for_argparse, for_hydra, for_jsonargparse
 from cofcallbacks.sweep.axes import Configuration
 from cofcallbacks.sweep.script_parser import Option, ScriptParser, read_parser
 from cofcallbacks.sweep.source import Problems
@@ -74,10 +74,15 @@ class _Script:
             # Before the script, NAME=value is a variable for `env`.
             if prefix != "--" and "hydra" in self._parser.kinds and not before.endswith(("env", "${env}")):
                 return [f"{prefix}{name}={for_hydra(value)}"]
-        elif (found := _PARAMETER.fullmatch(item)) and self._kind in ("argparse", "dataclasses"):
-            option, value = self.option(before.removeprefix("--")), configuration[found[1]]
-            if before.startswith("--") and isinstance(value, list) and option.takes_words:
-                return words_for_argparse(value, option)
+        return None
+
+    def pair(self, before: str, item: str, configuration: Configuration) -> list[str] | None:
+        """The words for both of `--lr`, `${params.lr}`, where the value may change the option's form."""
+        found, name = _PARAMETER.fullmatch(item), before.removeprefix("--")
+        is_option = re.fullmatch(r"--\w[\w.-]*", before) and self.option(name).flag_means is None
+        if found and is_option and self._kind in ("argparse", "dataclasses"):
+            value = configuration[found[1]]
+            return self.with_hyphens(name, value) if isinstance(value, list | bool | None) else None
         return None
 
 
@@ -143,12 +148,14 @@ def build(
             return script.text(configuration[macro.removeprefix("params.")])
         return os.environ.get(macro.removeprefix("envvar:"), "") if macro.startswith("envvar:") else words[macro]
 
-    command = []
+    command: list[str] = []
     for before, item in zip(["", *template], template, strict=False):
         if form := _FORMS.get(item[2:-1]) if item.startswith("${") and item.endswith("}") else None:
             command += [word for name, value in configuration.items() for word in form(script, name, value)]
         elif item == "${args_json}":
             command.append(as_text(configuration))
+        elif (both := script.pair(before, item, configuration)) is not None:
+            command[-1:] = both
         else:
             given = script.item(before, item, configuration)
             command += [_MACRO.sub(substitute, item)] if given is None else given
