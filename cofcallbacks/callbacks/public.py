@@ -83,10 +83,10 @@ class CofMem(CofCallback):
 
 
 class CofEnergy(CofCallback):
-    """Measures the energy of this rank's GPU and of the host's CPUs, from a background thread.
+    """Measures the energy of this rank's GPUs and of the host's CPUs, from a background thread.
 
     Args:
-        gpu_indices: GPUs by NVML index, as `nvidia-smi` numbers them, instead of the one that the rank trains on.
+        gpu_indices: GPUs by NVML index, as `nvidia-smi` numbers them, instead of those that the process trains on.
         carbon_g_per_kwh: Your electricity's carbon intensity. With it, the summary has grams of CO2.
         device: Another clock or a simulated GPU, for tests.
     """
