@@ -5,23 +5,36 @@ import shlex
 import shutil
 import signal
 import subprocess
-import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NoReturn
 
+from cofcallbacks import stderr
 from cofcallbacks.capture.processes import signals_while_running
 from cofcallbacks.capture.providers import check_can_run
 from cofcallbacks.capture.session import Session
-from cofcallbacks.errors import InputError, give_up
+from cofcallbacks.errors import InputError, give_up, is_disabled
 
 _PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 _FROM_THE_KERNEL = 0x80
+
+
+def _become(command: Sequence[str]) -> NoReturn:
+    # Python ignores these, and the command would inherit that.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execvp(command[0], list(command))
+    except OSError as error:
+        raise InputError(f"{command[0]} could not be started ({error.strerror}).") from None
 
 
 def run_in_foreground(command: Sequence[str], providers: Sequence[str], record: Path) -> int:
     if not shutil.which(command[0]):
         hint = f" For a script, write: cof run -- python {command[0]}" if command[0].endswith(".py") else ""
         raise InputError(f"{command[0]} is not a program that can be run here.{hint}")
+    if is_disabled():
+        _become(command)
     check_can_run(providers, command)
     try:
         session = Session(command, os.environ, providers, record)
@@ -43,5 +56,7 @@ def run_in_foreground(command: Sequence[str], providers: Sequence[str], record: 
         give_up("the launcher's part of the record", error)
     else:
         segment = f" --segment {outcome['segment']}" if outcome["segment"] > 1 else ""
-        print(f"cof: recorded. Open it with: cof read {shlex.quote(str(record))}{segment}", file=sys.stderr)
+        for reason in outcome.get("unmeasured", {}).values():
+            stderr.write(f"cof: {reason}\n")
+        stderr.write(f"cof: recorded. Open it with: cof read {shlex.quote(str(record))}{segment}\n")
     return process.returncode if process.returncode >= 0 else 128 - process.returncode
