@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support.commands import COF, cof, files_holding, refused, wait_until
+from support.commands import COF, cof, files_holding, refused, run, wait_until
 from support.records import Loop
 from support.simulated import Gpu
 
@@ -61,6 +61,39 @@ def test_a_terminals_ctrl_c_reaches_the_command_once():
     assert launcher.returncode == 10 + signal.SIGINT
 
 
+@pytest.mark.parametrize("status", [0, 7])
+@pytest.mark.parametrize("redirection", ["", "2>&-", "2>/dev/full", "<&- >&- 2>&-"])
+def test_a_broken_or_closed_stderr_changes_neither_the_exit_status_nor_the_output(redirection, status):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [
+        "sh",
+        "-c",
+        f'exec "$@" {redirection}',
+        "sh",
+        COF,
+        "run",
+        "-o",
+        "out",
+        "--",
+        "sh",
+        "-c",
+        f"exit {status}",
+    ]
+    done = subprocess.run(command, stdout=subprocess.PIPE, stderr=writer, check=False)
+    os.close(writer)
+    assert (done.returncode, done.stdout) == (status, b"")
+    assert load_run("out").summary["launcher"]["exit_code"] == status
+
+
+def test_when_disabled_the_command_runs_as_if_typed_alone():
+    command = ["sh", "-c", "cat; grep SigIgn /proc/self/status; echo $COF_RUN_DIR $COF_PROVIDERS $PYTHONPATH; exit 7"]
+    options = {"status": 7, "input": "hello\n", "env": {"COF_DISABLE": "1"}}
+    done = cof("run", "-p", "nsys,time", "--", *command, **options)
+    assert (done.stdout, done.stderr) == (run(*command, **options).stdout, "")
+    assert list(Path().iterdir()) == []
+
+
 def test_a_command_that_a_signal_ended_and_its_rerun():
     cof("run", "-o", "out", "--", "sh", "-c", "kill -TERM $$", status=143)
     assert "cof read out --segment 2" in cof("run", "-o", "out", "--", "true").stderr
@@ -80,6 +113,7 @@ def test_the_users_own_sitecustomize_still_runs_and_ours_imports_nothing():
         ("-p tiem -- touch started", "Did you mean 'time'?"),
         ("-p massif,memcheck -- touch started", "Run it once for each"),
         ("-p nsys -p profile -- touch started", "one tracing interface"),
+        ("-p nsys-ranges,profile -- touch started", "one tracing interface"),
         ("-o /dev/null/x -- touch started", "Choose another folder"),
         ("-- train.py", "cof run -- python train.py"),
     ],
@@ -100,7 +134,7 @@ def test_a_missing_tool_is_listed_and_refused_with_the_remedy(nvml):
     assert "apt-get install valgrind" in cof("run", "-p", "massif", "--", *PYTHON, "", status=2, env=env).stderr
 
 
-def nsys_stand_in(options):
+def nsys_stand_in(options="--trace --discard-environment", writes=(".nsys-rep",)):
     """Like the real one, it stores the environment unless it is told not to."""
     Path("bin").mkdir()
     Path("bin/nsys").write_text(f"""#!{sys.executable}
@@ -109,8 +143,9 @@ options = list(itertools.takewhile(lambda word: word.startswith("--"), sys.argv[
 if "--help" in options:
     sys.exit(print({options!r}))
 output = next(option.partition("=")[2] for option in options if option.startswith("--output="))
-with open(output + ".nsys-rep", "w") as report:
-    print(options, {{}} if "--discard-environment=true" in options else os.environ, file=report)
+for suffix in {writes!r}:
+    with open(output + suffix, "w") as report:
+        print(options, {{}} if "--discard-environment=true" in options else os.environ, file=report)
 sys.exit(subprocess.call(sys.argv[2 + len(options):]))
 """)
     Path("bin/nsys").chmod(0o755)
@@ -118,14 +153,55 @@ sys.exit(subprocess.call(sys.argv[2 + len(options):]))
 
 
 def test_nsys_wraps_the_command_and_its_report_holds_no_secret():
-    env = nsys_stand_in("--trace --discard-environment")
+    env = nsys_stand_in()
     cof("run", "-p", "nsys", "-o", "out", "--", "sh", "-c", "exit 3", status=3, env=env)
     assert "--trace=cuda,nvtx" in Path("out/segment-1/launcher/report.nsys-rep").read_text()
     assert "holds a credential" in cof("run", "-p", "nsys", "echo", "--token=abc", status=2, env=env).stderr
+    assert "holds a credential" in cof("run", "-p", "nsys", "echo", env["HF_TOKEN"], status=2, env=env).stderr
     Path("grid.json").write_text('{"command": ["true", "${args}"], "parameters": {"a": 1}}')
     cof("sweep", "grid.json", "--nsys", "-o", "out/sweep", env=env)
     assert len(list(Path("out/sweep").rglob("report.nsys-rep"))) == 1
     assert files_holding("out", "sesame") == []
+
+
+def test_nsys_ranges_waits_for_start_and_lets_the_command_go_on():
+    env = nsys_stand_in(writes=(".1.nsys-rep", ".2.nsys-rep"))
+    done = cof("run", "-p", "nsys-ranges", "-o", "out", "--", "sh", "-c", "echo $COF_PROVIDERS", env=env)
+    assert done.stdout == "nsys-ranges,nsys\n"
+    options = Path("out/segment-1/launcher/report.2.nsys-rep").read_text()
+    assert "'--capture-range=cudaProfilerApi', '--capture-range-end=repeat'" in options
+    assert "nsys" not in load_run("out").summary["unmeasured"]
+
+
+@pytest.mark.parametrize(("providers", "warnings"), [("time,nsys", 1), ("nsys-ranges,nsys", 0), ("", 0)])
+def test_a_start_that_bounds_nothing_says_so_once(providers, warnings, monkeypatch, caplog):
+    from cofcallbacks.manual.nsys import CofNsys
+
+    calls = []
+    monkeypatch.setenv("COF_PROVIDERS", providers)
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setattr("torch.cuda.profiler.start", lambda: calls.append("start"))
+    monkeypatch.setattr("torch.cuda.profiler.stop", lambda: calls.append("stop"))
+    marker = CofNsys()
+    for _ in range(2):
+        marker.start()
+        marker.stop()
+    assert calls == ["start", "stop"] * 2
+    wait_until(lambda: caplog.text.count("use the provider nsys-ranges") == warnings, timeout_s=10)
+
+
+@pytest.mark.parametrize(
+    ("provider", "writes", "said"),
+    [
+        ("nsys", (".qdstrm",), "QdstrmImporter -i report.qdstrm"),
+        ("nsys-ranges", (".1.nsys-rep", ".2.qdstrm"), "QdstrmImporter -i report.2.qdstrm"),
+        ("nsys-ranges", (), "must call cofnsys.start()"),
+    ],
+)
+def test_raw_data_or_nothing_does_not_pass_for_a_report(provider, writes, said):
+    assert said in cof("run", "-p", provider, "-o", "out", "true", env=nsys_stand_in(writes=writes)).stderr
+    assert said in load_run("out").summary["unmeasured"]["nsys"]
+    assert len(list(Path("out").rglob("report*"))) == len(writes)
 
 
 def test_an_nsys_that_would_store_the_environment_is_refused():

@@ -1,11 +1,12 @@
 """The providers: what each gives, what it needs, and which cannot share a run."""
 
+import os
 import shutil
-import subprocess
 from collections.abc import Iterable, Sequence
 
+from cofcallbacks.capture import nsight
 from cofcallbacks.errors import InputError, Unavailable, suggest
-from cofcallbacks.masking import mask_command
+from cofcallbacks.masking import known_secrets, mask_command
 
 DEFAULT = ("time", "mem", "energy")
 VALGRIND = ("massif", "callgrind", "callgrind-steps", "cachegrind", "memcheck")
@@ -17,6 +18,7 @@ GIVES = {
     "comm": "every collective",
     "links": "bytes on network, InfiniBand and NVLink ports",
     "nsys": "an Nsight Systems report, with phases as NVTX ranges",
+    "nsys-ranges": "the same, only from each cofnsys.start() to its stop()",
     "massif": "the heap over time",
     "callgrind": "instructions and calls by function",
     "callgrind-steps": "the same, from a trainer's first step to its end",
@@ -25,18 +27,9 @@ GIVES = {
 }
 
 
-def _nsys_problem() -> str | None:
-    if not shutil.which("nsys"):
-        return "nsys is not on PATH. Install NVIDIA Nsight Systems."
-    usage = subprocess.run(["nsys", "profile", "--help"], capture_output=True, check=False).stdout
-    if b"--trace" in usage and b"--discard-environment" not in usage:
-        return "this nsys stores all environment variables, secrets too, in its report. Upgrade Nsight Systems."
-    return None
-
-
 def missing_tool(name: str) -> str | None:
-    if name == "nsys":
-        return _nsys_problem()
+    if name in nsight.PROVIDERS:
+        return nsight.problem()
     tools = ["valgrind", *(["callgrind_control"] if name == "callgrind-steps" else [])] if name in VALGRIND else []
     absent = [tool for tool in tools if not shutil.which(tool)]
     return f"{absent[0]} is not on PATH. Install it, for example with: apt-get install valgrind" if absent else None
@@ -60,10 +53,10 @@ def parse(names: Iterable[str]) -> list[str]:
     for name in chosen:
         if name not in GIVES:
             raise InputError(f"There is no provider {name!r}. {suggest(name, GIVES)}")
-    wrappers = [name for name in chosen if name in (*VALGRIND, "nsys")]
+    wrappers = [name for name in chosen if name in (*VALGRIND, *nsight.PROVIDERS)]
     if len(wrappers) > 1:
         raise InputError(f"{wrappers[0]} and {wrappers[1]} each run the command themselves. Run it once for each.")
-    if {"nsys", "profile"} <= set(chosen):
+    if "profile" in chosen and set(chosen) & set(nsight.PROVIDERS):
         raise InputError("nsys and profile both need the GPU's one tracing interface. Run the command once for each.")
     return chosen
 
@@ -72,5 +65,5 @@ def check_can_run(names: Sequence[str], command: Sequence[str]) -> None:
     for name in names:
         if problem := missing_tool(name):
             raise InputError(f"The provider {name} cannot run: {problem}")
-    if "nsys" in names and mask_command(command) != list(command):
+    if set(names) & set(nsight.PROVIDERS) and mask_command(command, known_secrets([], os.environ)) != list(command):
         raise InputError("nsys stores the command line, and this one holds a credential. Pass it in the environment.")

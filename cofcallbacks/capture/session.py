@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from cofcallbacks.capture import valgrind
+from cofcallbacks.capture import nsight, valgrind
 from cofcallbacks.capture.providers import VALGRIND
 from cofcallbacks.capture.raw_files import keep_raw_files
 from cofcallbacks.devices.environment import quick_environment
@@ -22,7 +22,6 @@ from cofcallbacks.store.reader import Segment, main_segment
 from cofcallbacks.store.writer import append_rows
 
 _STARTUP = Path(__file__).parent / "startup"
-_NSYS = ["nsys", "profile", "--trace=cuda,nvtx", "--discard-environment=true"]
 _INTERRUPTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
@@ -44,6 +43,7 @@ class Session:
         # Private, and outside the record: raw files hold the command line until they are masked.
         self._staging = Path(tempfile.mkdtemp(prefix="cof-"))
         self._valgrind = next((name for name in providers if name in VALGRIND), None)
+        self._nsight = next((name for name in providers if name in nsight.PROVIDERS), None)
         self._links = None
         if "links" in providers and env.get("SLURM_LOCALID", "0") == "0":
             from cofcallbacks.capture.link_log import LinkLog
@@ -51,13 +51,14 @@ class Session:
             self._links = LinkLog(self._staging)
 
         wrapper = valgrind.wrap(self._valgrind, self._staging) if self._valgrind else []
-        if "nsys" in providers:
-            wrapper = [*_NSYS, f"--output={self._staging / 'report'}"]
+        if self._nsight:
+            wrapper = nsight.wrap(self._nsight, self._staging)
         self.command = [*wrapper, *command]
         self.env = {
             **env,
             "COF_RUN_DIR": str(self._record),
-            "COF_PROVIDERS": ",".join(providers),
+            # Inside the command, `nsys` stands for any run under Nsight.
+            "COF_PROVIDERS": ",".join(dict.fromkeys([*providers, *(["nsys"] if self._nsight else [])])),
             "PYTHONPATH": os.pathsep.join(filter(None, [str(_STARTUP), env.get("PYTHONPATH")])),
         }
         self._start_epoch_s, self._start_s = time.time(), time.monotonic()
@@ -129,8 +130,8 @@ class Session:
             return part
 
     def _parse(self, part: Path) -> dict[str, Any]:
-        if "nsys" in self._providers and not any(self._staging.glob("report*")):
-            return {"unmeasured": {"nsys": "nsys wrote no report"}}
+        if self._nsight and (reason := nsight.why_no_report(self._nsight, self._staging)):
+            return {"unmeasured": {"nsys": reason}}
         if not self._valgrind:
             return {}
         tool = valgrind.tool_of(self._valgrind)
