@@ -18,7 +18,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support.commands import cof, files_holding, python, run
-from support.records import Loop
 
 from cofcallbacks import load_run
 from cofcallbacks.masking import is_credential, known_secrets, mask, mask_command, mask_text
@@ -335,11 +334,34 @@ def test_the_git_url_loses_its_login():
     assert python(code).stdout == "https://***@example.com/repo.git\n"
 
 
-def test_a_setting_that_an_error_quotes_is_masked():
-    settings = {"hparams.api_key": "sk-sesame", "hparams.judge": {"password": "open-up"}, "hparams.d_key": 32}
-    summary = Loop(settings=settings).finish(ValueError("bad key sk-sesame, open-up. Missing key: foo")).summary
-    assert summary["failure"]["error"] == "ValueError: bad key ***, ***. Missing key: foo"
-    assert summary["settings"]["hparams.d_key"] == 32
+@pytest.mark.trainer
+def test_a_nested_hyperparameter_that_an_error_quotes_is_masked():
+    import lightning
+    import torch
+
+    from cofcallbacks import CofTimer
+
+    class Net(lightning.LightningModule):
+        def __init__(self, api_key, services, d_key):
+            super().__init__()
+            self.save_hyperparameters()
+            self.layer = torch.nn.Linear(1, 1)
+
+        def training_step(self, batch):
+            quoted = self.hparams.api_key, self.hparams.services["judge"].password
+            raise ValueError(f"refused {quoted}. Missing key: foo")
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.1)
+
+    net = Net("sesame-a", {"judge": argparse.Namespace(password="sesame-b")}, 32)
+    trainer = lightning.Trainer(accelerator="cpu", logger=False, max_steps=1, callbacks=[CofTimer()])
+    with pytest.raises(ValueError, match="sesame-b"):
+        trainer.fit(net, torch.utils.data.DataLoader(torch.zeros(2, 1)))
+    summary = load_run("cof").summary
+    assert summary["failure"]["error"] == "ValueError: refused ('***', '***'). Missing key: foo"
+    assert (summary["settings"]["hparams.api_key"], summary["settings"]["hparams.d_key"]) == ("***", 32)
+    assert files_holding("cof", "sesame-a") == files_holding("cof", "sesame-b") == []
 
 
 def test_a_commands_record_and_report_hold_no_secret():
