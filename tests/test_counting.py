@@ -94,7 +94,13 @@ LOADERS = {
         None,
     ),
     "a text with the sequence first": (DataLoader([torch.ones(100)] * 8, 8, collate_fn=sequence_first), 8, 800),
-    "short sequences first": (DataLoader([torch.ones(5)] * 16, 8, collate_fn=pad_sequence), None, None),
+    "the sequence first, in listed batches": (
+        DataLoader([torch.ones(100)] * 8, batch_sampler=[range(5), range(5, 8)], collate_fn=sequence_first),
+        8,
+        800,
+    ),
+    "short sequences first": (DataLoader([torch.ones(5)] * 16, 8, collate_fn=pad_sequence), 16, None),
+    "either dimension": (DataLoader([torch.ones(5)] * 16, 8, collate_fn=sequence_first), None, 80),
     "all in one row": (DataLoader([torch.ones(9)] * 16, 8, collate_fn=lambda rows: torch.cat(rows)[None]), None, None),
     "ids without a mask": (DataLoader(PADDED, 8), 16, None),
     "two loaders": ({"images": DataLoader(IMAGES, 10), "texts": DataLoader(TEXTS, 2)}, 24, 28),
@@ -243,9 +249,10 @@ def test_trls_sft_without_padding(options, pad):
         texts.arguments(trl.SFTConfig, **{"max_length": None} | options),
         train_dataset=datasets.Dataset.from_list(texts.rows(7, 3, 5, 9, 2) * 3),
         processing_class=texts.tokenizer(pad),
-        callbacks=[CofTimer()],
+        callbacks=[CofTimer(peak_flops=1e12)],
     ).train()
     assert counts() == (15, 78)
+    assert load_run(".").summary["mfu_basis"]["source"] == "the model's layers"
 
 
 def test_dpo_counts_pairs_and_claims_no_estimate_of_its_two_models():

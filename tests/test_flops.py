@@ -55,7 +55,7 @@ def train(model, batches, how=None, collator=None, timer=None, **options):
         def __iter__(self):
             return (row for batch in batches for row in (batch if collator else texts.as_rows(batch)))
 
-    size = len(batches[0] if collator else batches[0]["input_ids"])
+    size = len(batches[0] if collator else batches[0]["labels"])
     arguments = texts.arguments(max_steps=len(batches), per_device_train_batch_size=size, **options)
     callbacks = [CofTimer(flops_per_step=how, peak_flops=1e12, **timer or {})]
     transformers.Trainer(model, arguments, collator, Batches(), callbacks=callbacks).train()

@@ -1,7 +1,7 @@
 """Takes a batch apart, at a cost that does not grow with what it holds."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
@@ -19,28 +19,30 @@ _PLAIN = (int, float, str, bytes)
 
 @dataclass(slots=True)
 class Parts:
-    shapes: list[tuple[int, ...]] = field(default_factory=list)
-    texts: list[Text] = field(default_factory=list)
+    shapes: list[tuple[int, ...]]
+    texts: list[Text]
     # By depth, the length of the first list whose items are alike, as a list of samples' are.
-    lengths: dict[int, int] = field(default_factory=dict)
+    lengths: dict[int, int]
     # Whether every tensor was seen.
     whole: bool = True
 
 
 def parts_of(batch: Any) -> Parts:
-    parts, level, left = Parts(), [batch], _PARTS_MOST
+    parts, level, left = Parts([], [], {}), [batch], _PARTS_MOST
     for depth in range(_DEPTH_MOST + 1):
         items, level = level, []
         if len(items) > left:
             items, parts.whole = items[:left], False
         left -= len(items)
         for item in items:
-            if isinstance(item, (Tensor, ndarray)):
+            if type(item) is dict:
+                level += _values(item, parts)
+            elif isinstance(item, (Tensor, ndarray)):
                 if shape := item.shape:
                     parts.shapes.append(shape)
             elif isinstance(item, (list, tuple)):
                 level += _items(item, depth, parts)
-            elif isinstance(item, (dict, Mapping)):
+            elif isinstance(item, Mapping):
                 level += _values(item, parts)
             elif hasattr(type(item), "__dataclass_fields__"):
                 level += _values(getattr(item, "__dict__", {}), parts)
@@ -50,13 +52,13 @@ def parts_of(batch: Any) -> Parts:
 
 
 def _values(mapping: Mapping[Any, Any], parts: Parts) -> list[Any]:
-    entries = dict(islice(mapping.items(), _KEYS_MOST))
+    entries = mapping
     if len(mapping) > _KEYS_MOST:
-        parts.whole = False
+        entries, parts.whole = dict(islice(mapping.items(), _KEYS_MOST)), False
     if texts := texts_in(entries):
         # What stands beside a text may have any shape: a vision model's patches, for one.
         parts.texts += texts
-        parts.shapes += [text.ids.shape for text in texts]
+        parts.shapes += [text.shape for text in texts]
         return []
     return list(entries.values())
 
@@ -77,4 +79,4 @@ def _items(items: list[Any] | tuple[Any, ...], depth: int, parts: Parts) -> list
 
 def _are_samples(first: Tensor, last: Tensor, length: int) -> bool:
     """A few tensors are more likely an input and its target, unless they have an image's three dimensions."""
-    return first.dim() == last.dim() and first.dtype == last.dtype and (length > 3 or first.dim() == 3)
+    return (length > 3 or first.dim() == 3) and first.dim() == last.dim() and first.dtype == last.dtype

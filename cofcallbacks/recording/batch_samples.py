@@ -12,7 +12,10 @@ FIRST, SECOND = "first", "second"
 
 
 def _batch_size(loader: Any) -> int | None:
-    sizes = (getattr(owner, "batch_size", None) for owner in (loader, getattr(loader, "batch_sampler", None)))
+    sampler = getattr(loader, "batch_sampler", None)
+    if isinstance(sampler, list | tuple):
+        return max(map(len, sampler), default=None)
+    sizes = (getattr(owner, "batch_size", None) for owner in (loader, sampler))
     size = next((size for size in sizes if isinstance(size, int) and size > 0), None)
     if size is not None:
         with contextlib.suppress(AttributeError, TypeError, NotImplementedError):  # No sampler, or one of no length.
@@ -46,6 +49,10 @@ class SampleCounter:
 
     def count(self, parts: Parts, sequence_first: bool) -> int | Uncounted:
         """`sequence_first`: the model has layers that take the sequence first."""
+        if self.layout is FIRST and len(lengths := {shape[0] for shape in parts.shapes}) == 1:  # Nearly every batch.
+            samples = lengths.pop() // self._rows_per_sample
+            if samples <= (self._full or 0):
+                return samples
         readings, full = _readings(parts, self._rows_per_sample), self._full
         if full is None:
             return self._without_a_size(parts, readings, sequence_first)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 _IDS = "input_ids"
 _NO_LABEL = -100
@@ -47,6 +48,8 @@ class Conventions(NamedTuple):
         pad_id = getattr(collator, "pad_token_id", None)
         if isinstance(pad_id, int) and pad_id != known.pad_id:
             known = known._replace(pad_id=pad_id, pad_is_text_too=True)
+        if collator is pad_sequence:
+            known = known._replace(sequence_first=True)
         flattens = type(collator).__name__ == "DataCollatorWithFlattening" or getattr(collator, "padding_free", False)
         return known._replace(never_pads=bool(flattens and not getattr(collator, "pad_to_multiple_of", None)))
 
@@ -58,25 +61,26 @@ class Conventions(NamedTuple):
 class Text:
     """A tensor of ids, with the tensors that are named like it: `query_attention_mask` for `query_input_ids`."""
 
-    __slots__ = ("_batch", "_key", "ids", "mask", "passes")
+    __slots__ = ("_batch", "_key", "ids", "mask", "passes", "shape")
 
     def __init__(self, batch: Mapping[str, Any], key: str) -> None:
         self._batch, self._key = batch, key
         self.ids: Tensor = batch[key]
+        self.shape = self.ids.shape
         self.mask = self._like_ids("attention_mask")
         self.passes = 1
 
     def beside(self, name: str) -> Tensor | None:
         value = self._batch.get(self._key.replace(_IDS, name))
-        return value if isinstance(value, Tensor) else None
+        return value if value is not None and isinstance(value, Tensor) else None
 
     def _like_ids(self, name: str) -> Tensor | None:
         value = self.beside(name)
-        return value if value is not None and value.shape == self.ids.shape else None
+        return value if value is not None and value.shape == self.shape else None
 
     def is_packed(self) -> bool:
         """Whether the batch marks where sequences begin within a row. Rows with a mask are one sequence each."""
-        if self.ids.dim() != 2 or (self.mask is not None and self.ids.size(0) > 1):
+        if len(self.shape) != 2 or (self.mask is not None and self.shape[0] > 1):
             return False
         return self._like_ids("position_ids") is not None or self._lengths_are_given()
 
@@ -131,10 +135,11 @@ class Text:
 
     def targets(self, known: Conventions) -> Tensor | None:
         """The text that the decoder reads, where the model has an encoder too."""
-        labels, inputs = self.beside("labels"), self.beside("decoder_input_ids")
+        inputs = self.beside("decoder_input_ids")
+        labels = self.beside("labels") if known.has_decoder or inputs is not None else None
         if labels is None or labels.dim() != self.ids.dim() or labels.is_floating_point():
             return inputs
-        return labels if known.has_decoder or inputs is not None else None
+        return labels
 
     def target_tokens(self, targets: Tensor, known: Conventions) -> Any:
         if (mask := self.beside("decoder_attention_mask")) is not None and mask.shape == targets.shape:

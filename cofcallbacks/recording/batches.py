@@ -18,6 +18,7 @@ CountFunction = Callable[[Any], Any]
 Setup = Callable[[], tuple[Conventions, Sequence[Any]]]
 
 _NO_COUNTS: Counts = (None, None, None)
+_ARRIVED = (int, type(None))
 _NO_TEXT = Uncounted("a batch had no tensor of input_ids")
 _TOO_MANY = Uncounted("a batch had more parts than are looked at")
 _NOT_ONE_EACH = Uncounted("a batch did not hold one batch of each loader")
@@ -102,7 +103,7 @@ class BatchCounter:
                 self.sizes.samples += samples
             if self._packed:
                 samples = self._with_pairs(samples)
-            return (samples, tokens, padded), not (isinstance(samples, int | None) and isinstance(tokens, int | None))
+            return (samples, tokens, padded), not (type(samples) in _ARRIVED and type(tokens) in _ARRIVED)
         except Exception as error:
             self._enabled = False
             if self.on_error:
@@ -150,13 +151,13 @@ class BatchCounter:
             else:
                 real = 0 if self.count_tokens else text.tokens(known)
             tokens += [real] * text.passes
-            tensors = [text.ids] * text.passes
+            shapes = [text.shape] * text.passes
             if (targets := text.targets(known)) is not None:
                 tokens.append(0 if self.count_tokens else text.target_tokens(targets, known))
-                tensors.append(targets)
-            for tensor in tensors:
-                padded += tensor.numel()
-                self.sizes.pairs += tensor.numel() * tensor.size(along)
+                shapes.append(targets.shape)
+            for shape in shapes:
+                padded += shape.numel()
+                self.sizes.pairs += shape.numel() * shape[along]
         self.sizes.padded_tokens += padded
         if packed:
             self.sizes.packed_batches += 1
@@ -178,6 +179,8 @@ class BatchCounter:
         return self._device.read_later(count) if isinstance(count, Tensor) and not count.is_cpu else int(count)
 
     def _fetch(self, name: str, count: Any) -> Any:
+        if type(count) is int:
+            return count
         if count is None:
             self.why_uncounted.setdefault(name, f"count_{name} gave None for a batch")
             return None
