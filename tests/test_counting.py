@@ -113,6 +113,11 @@ def test_a_count_is_right_or_null(name):
     assert fit(loaders) == tuple(expected)
 
 
+def test_the_summary_says_why_a_count_is_null():
+    fit(LOADERS["either dimension"][0])
+    assert "5 by 8 could have its samples along either dimension" in load_run(".").summary["unmeasured"]["samples"]
+
+
 def test_the_modules_tokenizer_tells_the_padding_of_ids_without_a_mask():
     assert fit(DataLoader(PADDED, 8), tokenizer=texts.tokenizer()) == (16, 160)
     assert fit(DataLoader(PADDED, 8), tokenizer=texts.tokenizer(pad="eos")) == (16, None)
@@ -214,7 +219,7 @@ def test_packed_positions_may_start_anywhere_and_be_padded(lengths, last, start,
     assert count(batch) == (len(lengths), sum(lengths), sum(lengths) + padding)
 
 
-def test_seq2seq_counts_the_targets_and_their_padding():
+def test_seq2seq_counts_the_targets_and_their_padding(monkeypatch, tmp_path_factory):
     config = transformers.T5Config(vocab_size=16, d_model=8, d_kv=4, d_ff=8, num_layers=1, decoder_start_token_id=0)
     model = transformers.T5ForConditionalGeneration(config)
     pairs = zip(texts.rows(7, 3, 5, 5) * 2, texts.rows(2, 6, 3, 3) * 2, strict=True)
@@ -225,6 +230,7 @@ def test_seq2seq_counts_the_targets_and_their_padding():
         transformers.Seq2SeqTrainer(model, arguments, collator, data, callbacks=[CofTimer()]).train()
         assert counts() == (8, 40 + 28)
         assert load_run(".").table("steps")["padded_tokens"].sum() == 8 * 16
+    monkeypatch.chdir(tmp_path_factory.mktemp("lightning"))
     assert fit(DataLoader(data, 4, collate_fn=collator), model=model) == (8, 40 + 28)
 
 

@@ -12,7 +12,7 @@ import transformers
 from pytest import approx
 from support import texts
 from support.commands import run, torchrun
-from support.planted import lightning_trainer, module_class
+from support.planted import Plant, lightning_trainer, loader, module_class
 from support.records import Loop
 from support.simulated import Clock
 from torch import nn
@@ -314,3 +314,12 @@ def test_one_uncounted_step_does_not_cost_the_loggers_their_mfu():
     loop = Loop(CofTimer(peak_flops=1e12), model_flops=lambda: ("samples", 1e11))
     loop.steps(4, forward=1.0).steps(1, counts=(None, None, None), forward=3.0).steps(4, forward=1.0).finish()
     assert loop.points[-1][1]["cof_speed/mfu"] == approx(0.4)
+
+
+def test_the_modules_flops_per_batch_count_for_each_micro_batch():
+    clock = Clock()
+    module = module_class()(Plant(clock.sleep, forward=0.5))
+    module.flops_per_batch = 1e11
+    timer = CofTimer(peak_flops=1e12, device=clock.device())
+    lightning_trainer([timer], 3, accumulate_grad_batches=2, limit_val_batches=0).fit(module, loader(None, 6))
+    assert load_run(".").summary["mfu"] == approx(0.2)
