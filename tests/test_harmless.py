@@ -45,7 +45,7 @@ def closed():
 
 import warnings, lightning, cofcallbacks.callbacks.driver as driver
 warnings.simplefilter("ignore")
-logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+logging.disable(logging.INFO)
 for framework, mishap in (("lightning", gone), ("transformers", gone), ("lightning", stuck), ("lightning", closed)):
     driver._TABLE_WAIT_S = 0.5 if mishap is stuck else 60
     faulty = CofTimer(count_samples=lambda batch: 1 / 0)
@@ -73,7 +73,7 @@ def test_a_costly_memory_reader_runs_less_often_and_is_not_blamed_on_the_user():
     device.memory = Fragmented
     short = Loop(CofTimer(), CofMem(), device=device).steps(300, forward=0.0012).finish().summary
     assert (short["own_cost_s"], short["findings"]) == (approx(0.6), [])
-    assert short["step_s"]["mean"] == approx(0.0012)
+    assert short["step_s"]["p95"] == approx(0.0012)
 
     record = Loop(CofTimer(), CofMem(), device=device).steps(10_000, forward=0.1).finish()
     assert record.summary["own_cost_s"] == approx(0.3 * len(record.table("memory")))
@@ -281,11 +281,10 @@ def test_a_kept_recording_keeps_no_model_alive():
     import gc
     import weakref
 
-    callbacks, module = [CofTimer(), CofMem()], module_class()(None)
-    lightning_trainer(callbacks).predict(module, loader(None, 1))
-    for callback in callbacks:
-        vars(callback).pop("log"), vars(callback).pop("log_dict")  # Lightning's own references to the module.
-    weights = weakref.ref(next(module.parameters()))
-    del module
+    callbacks = [CofTimer(), CofMem()]
+    trainer = hf_trainer(callbacks, None, 1, 1)
+    trainer.evaluate()
+    weights = weakref.ref(next(trainer.model.parameters()))
+    del trainer
     gc.collect()
     assert weights() is None

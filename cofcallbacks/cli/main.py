@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from cofcallbacks import stderr
 from cofcallbacks.cli import compare, env, export, providers, read, report, run, sql, sweep, ui
 from cofcallbacks.errors import CofError
 from cofcallbacks.schema import VERSION
@@ -53,10 +54,10 @@ def _main(command: typer.Typer, name: str) -> None:
     try:
         command(prog_name=name)
     except CofError as error:
-        print(f"{name}: {error}", file=sys.stderr)
+        stderr.write(f"{name}: {error}\n")
         sys.exit(error.exit_status)
     except OSError as error:
-        print(f"{name}: {error}", file=sys.stderr)
+        stderr.write(f"{name}: {error}\n")
         sys.exit(1)
 
 
