@@ -1,14 +1,19 @@
 """cof-sweep on a real Slurm. `.ci/with-slurm pytest tests/test_slurm.py` starts a private one."""
 
+import json
 import os
+import shutil
 import signal
+import stat
 import subprocess
 from pathlib import Path
 
 import psutil
 import pytest
-from support.commands import COF_SWEEP, files_holding, run, wait_until
-from support.sweeps import calls, grid, is_gone, modes, statuses
+from support.commands import COF_SWEEP, SCRIPT, files_holding, run, wait_until, write_json
+from support.sweeps import calls, grid, is_gone, modes, recording, run_dir, statuses, summary
+
+from cofcallbacks import load_run
 
 # Never on somebody's real cluster.
 pytestmark = pytest.mark.skipif(not os.environ.get("COF_TEST_SLURM"), reason="run it through .ci/with-slurm")
@@ -30,17 +35,28 @@ def test_a_grid_runs_as_one_array_with_its_resources():
     assert len({env["SLURM_ARRAY_JOB_ID"] for env in envs}) == 1
     assert sorted(env["SLURM_PROCID"] for env in envs) == ["0"] * 3 + ["1"] * 3
     assert {(env["HF_TOKEN"], env["SLURM_MEM_PER_NODE"], env.get("WORLD_SIZE")) for env in envs} == {
-        ("hf_sesame", "500", None)
+        ("hf_sesame", "500", "2")
     }
     assert {call["args"]["api_key"] for call in calls()} == {"sk-sesame"}
     assert files_holding("cof_sweeps", "sesame") == []
 
 
-def test_jobs_are_picked_up_after_the_launcher_is_killed():
+@pytest.mark.parametrize("stop", [signal.SIGHUP, signal.SIGTERM, signal.SIGKILL, "an error"])
+def test_jobs_outlive_the_launcher_and_are_picked_up(stop):
     grid({"mode": ["wait", "b"]})
-    with subprocess.Popen(SWEEP) as launcher:
+    Path("bin").mkdir()
+    Path("bin/squeue").symlink_to(shutil.which("squeue"))
+    with subprocess.Popen(
+        SWEEP, env=os.environ | {"PATH": f"{Path('bin').absolute()}:{os.environ['PATH']}"}
+    ) as launcher:
         wait_until(lambda: calls() and len(list(Path().rglob("job.json"))) == 2)
-        launcher.kill()
+        if stop == "an error":  # squeue's answer is no text.
+            Path("broken").write_text("#!/bin/sh\nprintf '\\377'")
+            Path("broken").chmod(0o755)
+            Path("broken").replace("bin/squeue")
+        else:
+            launcher.send_signal(stop)
+    assert len(queue()) == 2
     with subprocess.Popen(SWEEP) as launcher:
         Path("mended").touch()
     assert (launcher.returncode, modes(), queue()) == (0, ["wait", "b"], [])
@@ -84,6 +100,44 @@ def test_ctrl_c_cancels_the_jobs_and_a_rerun_submits_them_again():
     Path("mended").touch()
     run(*SWEEP)
     assert modes() == ["wait", "wait", "b"]
+
+
+def test_fail_fast_cancels_the_rest():
+    grid({"mode": ["crash", "wait"]})
+    run(*SWEEP, "--fail-fast", status=1)
+    wait_until(lambda: not queue())
+
+
+def test_setup_runs_and_its_credentials_are_stored_nowhere():
+    setup = ["#SBATCH --comment=mine", "export HF_TOKEN='open-sesame'", "umask 027"]
+    grid({"mode": "a"}, slurm={"setup": setup, "cpus_per_task": 2})
+    run(*SWEEP)
+    (env,) = (call["env"] for call in calls())
+    assert (env["HF_TOKEN"], env.get("SRUN_CPUS_PER_TASK"), env["SLURM_CPUS_PER_TASK"]) == ("open-sesame", "2", "2")
+    assert "Comment=mine" in run("scontrol", "show", "job", env["SLURM_JOB_ID"]).stdout
+    assert files_holding("cof_sweeps", "sesame") == []
+    private = [run_dir("a") / "log.txt", *(path for path in Path("cof_sweeps/grid/slurm").iterdir())]
+    assert {stat.S_IMODE(path.stat().st_mode) for path in private} == {0o600}
+    assert stat.S_IMODE(Path("calls.jsonl").stat().st_mode) == 0o640
+
+
+def two_tasks(framework, options):
+    command = ["${interpreter}", "${program}", framework, "--options", json.dumps(options), "--steps=${params.mode}"]
+    more = {"parameters": {"mode": 6}, "slurm": {"ntasks_per_node": 2}}
+    write_json("grid.json", {"program": SCRIPT[1], "command": command, **more})
+
+
+def test_two_tasks_are_one_training(framework):
+    two_tasks(framework, {"batches": 12} | ({"devices": 2, "strategy": "ddp"} if framework == "lightning" else {}))
+    run(*SWEEP)
+    found = load_run(run_dir("6")).summary
+    assert [found[key] for key in ("segments", "ranks", "steps", "samples")] == [1, 2, 6, 48]
+    assert float(summary()[0]["samples_per_s"]) == pytest.approx(found["samples_per_s"])
+
+
+def test_tasks_that_train_apart_have_failed():
+    recording("time.sleep(int(os.environ['SLURM_PROCID'])); train()", {"mode": "a"}, slurm={"ntasks_per_node": 2})
+    assert "2 Slurm tasks did not train together" in run(*SWEEP, status=1).stderr
 
 
 def test_what_slurm_refuses_is_one_message():

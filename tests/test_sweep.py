@@ -29,7 +29,7 @@ from cofcallbacks import load_run
 from cofcallbacks.analysis.noise import Estimate
 from cofcallbacks.analysis.ranking import Candidate, rank
 from cofcallbacks.errors import InputError
-from cofcallbacks.sweep.local import slot_environments
+from cofcallbacks.sweep.gpus import slot_environments
 
 
 def launch(*arguments):
@@ -213,13 +213,41 @@ def test_parallel_runs_get_their_own_gpus():
     assert {call["env"]["COF_SHARED_HOST"] for call in calls()} == {"1"}
 
 
-def test_gpus_are_shared_out_by_uuid_and_never_twice(nvml, monkeypatch):
+def test_gpus_are_shared_out_by_index_in_pci_order_and_never_twice(nvml, monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    assert [slot["CUDA_VISIBLE_DEVICES"] for slot in slot_environments(2, {})] == ["GPU-aaaa", "GPU-bbbb"]
+    slots = slot_environments(2, {})
+    assert [(int(slot["CUDA_VISIBLE_DEVICES"]), slot["CUDA_DEVICE_ORDER"]) for slot in slots] == [
+        (0, "PCI_BUS_ID"),
+        (1, "PCI_BUS_ID"),
+    ]
+    # The user's own indices keep the meaning that the user's order gives them.
+    assert "CUDA_DEVICE_ORDER" not in slot_environments(2, {"CUDA_VISIBLE_DEVICES": "1,0"})[0]
     with pytest.raises(InputError, match="2 are visible"):
         slot_environments(3, {})
     for hidden in ("", "-1"):
         assert slot_environments(2, {"CUDA_VISIBLE_DEVICES": hidden}) == [{"COF_SHARED_HOST": "1"}] * 2
+
+
+@pytest.mark.parametrize(
+    ("env", "shares"),
+    [
+        ({}, ["0,1", "2,3"]),
+        ({"ROCR_VISIBLE_DEVICES": "3,GPU-ab"}, ["0", "1"]),
+        ({"HIP_VISIBLE_DEVICES": "3,1", "CUDA_VISIBLE_DEVICES": "0"}, ["3", "1"]),
+        ({"CUDA_VISIBLE_DEVICES": "2,0"}, ["2", "0"]),
+    ],
+)
+def test_amd_gpus_are_shared_out(env, shares, monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr("cofcallbacks.devices.nvml.gpu_count", lambda: 0)
+    for node, units in enumerate([0, 0, 1216, 1216, 1216, 1216]):
+        folder = Path(f"sys/class/kfd/kfd/topology/nodes/{node}")
+        folder.mkdir(parents=True)
+        (folder / "properties").write_text(f"cpu_cores_count {0 if units else 48}\nsimd_count {units}\n")
+    slots = slot_environments(2, env)
+    assert [(slot.get("HIP_VISIBLE_DEVICES"), slot.get("CUDA_VISIBLE_DEVICES")) for slot in slots] == [
+        (share, share) for share in shares
+    ]
 
 
 @pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MPI")

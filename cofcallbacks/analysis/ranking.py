@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from cofcallbacks.analysis.noise import Estimate, noise_between
 
 SPEEDS = ("samples_per_s", "tokens_per_s", "mfu")
 FIGURES = ("step_s", *SPEEDS, "peak_memory_bytes", "energy_j", "j_per_sample", "j_per_token", "power_w", "wall_s")
+# Two starts of one configuration differ by about this much in speed, in the resident size and in energy.
+NOISE_SHARE = 0.03
 
 
 @dataclass
@@ -24,6 +24,10 @@ class Candidate:
     rank: int | None = None
     tie: bool = False
     pareto: bool = False
+    # Why `status` is not `completed`.
+    reason: str | None = None
+    # Other work slowed every completed repeat.
+    disturbed: bool = False
     _estimates: dict[str, Estimate | None] = field(default_factory=dict)
 
     def estimate(self, name: str, logged: bool = False) -> Estimate | None:
@@ -48,6 +52,16 @@ def maximizes(metric: dict[str, Any]) -> bool:
     return bool(metric["goal"] == "maximize" if metric["goal"] else metric["name"] in SPEEDS)
 
 
+def _lead(first: Candidate, second: Candidate, name: str) -> int:
+    """1 where the first is the better, -1 where the second is, and 0 where the difference may be noise."""
+    one, other = first.estimate(name), second.estimate(name)
+    assert one and other
+    gain = (one.mean - other.mean) * (1 if name in SPEEDS else -1)
+    if abs(gain) <= NOISE_SHARE * max(one.mean, other.mean) or abs(gain) <= (noise_between(one, other) or 0.0):
+        return 0
+    return 1 if gain > 0 else -1
+
+
 def _mark_pareto(candidates: Sequence[Candidate]) -> None:
     """Those that no other beats in speed, memory and energy at once, as far as all of them have these figures."""
 
@@ -58,14 +72,19 @@ def _mark_pareto(candidates: Sequence[Candidate]) -> None:
     costs = [name for name in (known("peak_memory_bytes"), known("j_per_sample", "j_per_token", "energy_j")) if name]
     if not candidates or speed is None:
         return
-    points = np.array([[-(c.mean(speed) or 0), *(c.mean(name) for name in costs)] for c in candidates], dtype=float)
-    front = np.empty((0, points.shape[1]))
-    # In this order, only an earlier point can beat a later one.
-    for index in np.lexsort(points.T[::-1]):
-        point = points[index]
-        if not ((front <= point).all(axis=1) & (front < point).any(axis=1)).any():
-            candidates[index].pareto = True
-            front = np.vstack([front, point])
+    # Each group holds those that cannot be told from its first, which is its fastest.
+    front: list[list[Candidate]] = []
+    for candidate in sorted(candidates, key=lambda candidate: -(candidate.mean(speed) or 0)):
+        leads = [(group, {_lead(candidate, group[0], name) for name in (speed, *costs)}) for group in front]
+        if any(-1 in signs and 1 not in signs for _, signs in leads):
+            continue
+        if equal := next((group for group, signs in leads if signs == {0}), None):
+            equal.append(candidate)
+        else:
+            front = [*(group for group, signs in leads if -1 in signs), [candidate]]
+    for group in front:
+        for candidate in group:
+            candidate.pareto = True
 
 
 def rank(candidates: Sequence[Candidate], metric: dict[str, Any]) -> list[Candidate]:
@@ -90,5 +109,6 @@ def rank(candidates: Sequence[Candidate], metric: dict[str, Any]) -> list[Candid
             candidate.rank, candidate.tie, leader[0].tie = leader[0].rank, True, True
         else:
             candidate.rank, leader = place, (candidate, found)
-    _mark_pareto([c for c in candidates if not c.has_failed and (c.mean("samples_per_s") or c.mean("tokens_per_s"))])
+    sound = [candidate for candidate in candidates if not candidate.has_failed and not candidate.disturbed]
+    _mark_pareto([c for c in sound if c.mean("samples_per_s") or c.mean("tokens_per_s")])
     return ordered

@@ -25,7 +25,19 @@ def sweep(
     dry_run: Annotated[bool, Option("--dry-run", help="Print the commands, and run nothing.")] = False,
     jobs: Annotated[int, Option("--jobs", "-j", min=1, help="Runs at a time, each on its own GPUs.")] = 1,
     fail_fast: Annotated[bool, Option("--fail-fast", help="Stop at the first run that fails.")] = False,
-    retry_failed: Annotated[bool, Option("--retry-failed", help="Run the failed runs again.")] = False,
+    retry_failed: Annotated[
+        bool, Option("--retry-failed", help="Run the failed and the disturbed runs again.")
+    ] = False,
+    busy_limit: Annotated[
+        float,
+        Option(
+            min=0,
+            max=1,
+            metavar="SHARE",
+            envvar="COF_SWEEP_BUSY_LIMIT",
+            help="A run is disturbed where other work takes more of its CPU time.",
+        ),
+    ] = 0.1,
     executor: Annotated[Executor, Option(help="Where the runs go.")] = Executor.local,
     nsys: Annotated[bool, Option("--nsys", "-n", help="Run each under Nsight Systems.")] = False,
     summary: Annotated[
@@ -74,10 +86,10 @@ def sweep(
                 folder.append_history(output, spec, "written")
                 print(folder.run_dir(output, spec.id))
     else:
-        from cofcallbacks.sweep.launch import run_sweep
+        from cofcallbacks.sweep.launch import Options, run_sweep
 
-        how = {"on_slurm": executor is Executor.slurm, "fail_fast": fail_fast, "retry_failed": retry_failed}
-        raise typer.Exit(run_sweep(plan, chosen, output, jobs=jobs, **how))
+        options = Options(jobs, executor is Executor.slurm, fail_fast, retry_failed, busy_limit)
+        raise typer.Exit(run_sweep(plan, chosen, output, options))
 
 
 def _configs_in(folder: Path) -> list[Path]:

@@ -24,12 +24,14 @@ def sweep_page(name: str, ranked: Sequence[Candidate], metric: dict[str, Any]) -
         points = [
             (sweep_table.label(candidate.parameters, shown), value * scale, speed, candidate.pareto)
             for candidate in ranked[:_ROWS_SHOWN]
-            if (value := candidate.mean(cost)) and (speed := candidate.mean("samples_per_s"))
+            if not candidate.disturbed
+            and (value := candidate.mean(cost))
+            and (speed := candidate.mean("samples_per_s"))
         ]
         if points:
             panels.append(Panel(f"Speed against {title}", charts.pareto(points, title, "samples/s"), wide=True))
     statuses = Counter(candidate.status for candidate in ranked)
     best = [(sweep_table.label(ranked[0].parameters, shown), "best, tied" if ranked[0].tie else "best")]
     tiles = [*(best if ranked[0].rank else []), *((str(count), status) for status, count in statuses.items())]
-    status = "unfinished" if statuses.keys() & {"pending", "interrupted"} else "completed"
+    status = "unfinished" if statuses.keys() & {"pending", "stale", "incomplete", "interrupted"} else "completed"
     return Page(name, f"a sweep of {plural(len(ranked), 'configuration')}", status, tiles, panels)

@@ -20,6 +20,11 @@ _COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
     "j_per_token": ("J/token", number),
     "duration_s": ("duration", duration),
 }
+_LEFT_OUT = {
+    "stale": "Stale runs are left out, since they used other code",
+    "incomplete": "Incomplete runs are left out, since a part of their record is lost",
+}
+_REASONS_SHOWN = 3
 
 
 def _text(value: Any) -> str:
@@ -52,7 +57,7 @@ def ranking(ranked: Sequence[Candidate], metric: dict[str, Any]) -> Listing:
         [
             "-" if candidate.rank is None else f"{candidate.rank} (tie)" if candidate.tie else str(candidate.rank),
             *(_text(candidate.parameters.get(name, "")) for name in parameters),
-            candidate.status,
+            candidate.status + (", disturbed" if candidate.disturbed else ""),
             *(_cell(candidate, name, with_interval=name == by) for name in (by, *figures)),
             "*" if candidate.pareto else "",
         ]
@@ -61,19 +66,31 @@ def ranking(ranked: Sequence[Candidate], metric: dict[str, Any]) -> Listing:
     return Listing(f"Ranked by {by}, {'highest' if maximizes(metric) else 'lowest'} first", header, rows)
 
 
+def _left_out(ranked: Sequence[Candidate]) -> list[str]:
+    lines = []
+    for status, heading in _LEFT_OUT.items():
+        if reasons := list(dict.fromkeys(c.reason or "" for c in ranked if c.status == status)):
+            more = "; and more" if len(reasons) > _REASONS_SHOWN else ""
+            lines.append(f"{heading}: {'; '.join(reasons[:_REASONS_SHOWN])}{more}.")
+    return lines
+
+
 def notes(ranked: Sequence[Candidate], metric: dict[str, Any]) -> list[str]:
     name, done = metric["name"], [candidate for candidate in ranked if candidate.figures]
     if done and all(candidate.estimate(name, logged=not is_ours(name)) is None for candidate in done):
         logged = {key for candidate in done for key in candidate.logged[0]}
         measured = [key for key in (*FIGURES, "duration_s") if done[0].mean(key) is not None]
-        return [
-            f"No run has {name}, so none is ranked. Set `metric` in the grid. {suggest(name, [*measured, *logged])}"
-        ]
-    lines = []
+        hint = suggest(name, [*measured, *logged])
+        return [f"No run has {name}, so none is ranked. Set `metric` in the grid. {hint}", *_left_out(ranked)]
+    lines = _left_out(ranked)
+    if any(candidate.disturbed for candidate in ranked):
+        lines.append("Other work kept the disturbed runs from the CPUs, so their times are too long.")
     if any(len(candidate.figures) > 1 for candidate in done):
         lines.append("± is the 95 % interval over the repeats. A tie is a difference within that noise.")
     elif len(done) > 1:
         lines.append('Each ran once, so a small difference may be noise. "repeats": 3 gives intervals and ties.')
     if any(candidate.pareto for candidate in ranked):
-        lines.append("* On the Pareto front: no other is better in speed, memory and energy at once.")
+        lines.append(
+            "* On the Pareto front: no other is clearly better in speed, memory or energy, and as good in the rest."
+        )
     return lines

@@ -3,25 +3,30 @@
 import fcntl
 import functools
 import os
+import re
 import shlex
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from cofcallbacks.errors import InputError
-from cofcallbacks.masking import known_secrets, mask, mask_command
+from cofcallbacks.masking import known_secrets, mask, mask_command, mask_text
 from cofcallbacks.schema import FORMAT, KIB
 from cofcallbacks.store import paths
 from cofcallbacks.sweep.plan import Plan, RunSpec
 
 MANIFEST = "sweep.json"
 SUMMARY = "summary.csv"
+JOB = "job.json"
+_HISTORY = "history.cof"
+# The result of a disturbed run, while it runs again.
+_ASIDE = "disturbed.json"
 
 # Best first.
-STATUSES = ("completed", "pending", "interrupted", "timeout", "failed", "oom")
-FAILURES = STATUSES[3:]
+STATUSES = ("completed", "pending", "stale", "incomplete", "interrupted", "timeout", "failed", "oom")
+UNFINISHED, FAILURES = STATUSES[1:5], STATUSES[5:]
 
 _TAIL_BYTES = 16 * KIB
 
@@ -39,7 +44,7 @@ def task_file(run: Path, name: str, task: int) -> Path:
 @contextmanager
 def sole_launcher(folder: Path) -> Iterator[None]:
     """The kernel drops the lock when its holder dies, so none is ever stale."""
-    if (folder / SUMMARY).exists() and not is_sweep(folder):
+    if (folder / SUMMARY).exists() and not is_sweep(folder) and not (folder / _HISTORY).exists():
         raise InputError(f"{folder} holds a {SUMMARY} that no sweep wrote. Choose another folder with -o.")
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -54,14 +59,15 @@ def sole_launcher(folder: Path) -> Iterator[None]:
         yield
 
 
-def write_manifest(folder: Path, plan: Plan) -> None:
+def write_manifest(folder: Path, plan: Plan, busy_limit: float, looked: dict[str, Any]) -> None:
     """It names the runs of today's grid and program. Any others stay on disk, and out of the ranking."""
     read_manifest(folder)
     configurations: dict[str, dict[str, Any]] = {}
     for run in plan.runs:
         entry = configurations.setdefault(run.configuration, {"parameters": mask(run.parameters), "runs": []})
         entry["runs"].append(run.id)
-    paths.write_json(folder / MANIFEST, {"format": FORMAT, "metric": plan.metric, "configurations": configurations})
+    manifest = {"format": FORMAT, "metric": plan.metric, "busy_limit": busy_limit, "looked": looked}
+    paths.write_json(folder / MANIFEST, manifest | {"configurations": configurations})
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
@@ -85,28 +91,95 @@ def shown_command(spec: RunSpec) -> list[str]:
     return mask_command(spec.command, known_secrets([], spec.parameters | spec.env) | _inherited_secrets())
 
 
+def open_private(path: Path, mode: str) -> IO[bytes]:
+    """For what may hold a credential. The mode is set before anything is written."""
+    file = open(path, mode, opener=lambda name, flags: os.open(name, flags, 0o600))  # noqa: SIM115
+    with suppress(PermissionError):  # Some network file systems have no modes.
+        os.fchmod(file.fileno(), 0o600)
+    return file
+
+
+def secrets_in_shell(lines: Iterable[str]) -> set[str]:
+    words = [word for line in lines for word in re.sub(r"['\";]", "", line).split()]
+    return {secret for secret in known_secrets(words, {}) if not secret.startswith("$")}
+
+
+def _write_script(path: Path, text: str) -> None:
+    path.unlink(missing_ok=True)  # A shell may still be reading it.
+    with open_private(path, "wb") as script:
+        script.write(text.encode("utf-8", "backslashreplace"))
+
+
+def mask_scripts(run: Path, spec: RunSpec) -> None:
+    """A template's own credentials stay in its scripts only for as long as the run needs them."""
+    for name, text in spec.scripts.items():
+        if run.exists() and (masked := mask_text(text, secrets_in_shell([text]))) != text:
+            _write_script(run / name, masked)
+
+
 def prepare_run(run: Path, spec: RunSpec) -> None:
     run.mkdir(parents=True, exist_ok=True)
     for name, text in spec.scripts.items():
-        paths.write_atomically(run / name, text)
+        _write_script(run / name, text)
     config = {"id": spec.id, "repeat": spec.repeat, "parameters": mask(spec.parameters), "env": mask(spec.env)}
     config |= {"command": shown_command(spec), "program_digest": spec.program_digest}
     paths.write_json(run / "config.json", config)
 
 
+def _read_result_file(path: Path) -> dict[str, Any]:
+    try:
+        result = paths.read_json(path)
+    except (InputError, OSError):
+        result = {}
+    needed = {"ended_s", "duration_s", "segment"} if result.get("status") == "completed" else {"ended_s"}
+    if result.get("status") in STATUSES and needed <= result.keys():
+        return result
+    return {"status": "incomplete", "error": f"its {path.name} is damaged"}
+
+
+def read_attempt(run: Path) -> dict[str, Any]:
+    """The result of the latest start: that of its worst task, with what all its tasks saw."""
+    tasks = [_read_result_file(path) for path in sorted(run.glob("result*.json"), reverse=True)]
+    result = dict(max(tasks, key=lambda task: STATUSES.index(task["status"]), default={"status": "pending"}))
+    if "sources" in result:
+        result["sources"] = [sources for task in tasks for sources in task.get("sources", ())]
+        result["segments"] = sorted({number for task in tasks for number in task.get("segments", ())})
+        for key in ("lost_share", "lost_share_of_run"):
+            result[key] = max((task[key] for task in tasks if task.get(key) is not None), default=None)
+    return result
+
+
 def read_result(run: Path) -> dict[str, Any]:
-    results = [paths.read_json(path) for path in sorted(run.glob("result*.json"), reverse=True)]
-    return max(results, key=lambda result: STATUSES.index(result["status"]), default={"status": "pending"})
+    """Of a run that was disturbed and ran again, the quieter start counts."""
+    latest = read_attempt(run)
+    if not (run / _ASIDE).exists() or (earlier := _read_result_file(run / _ASIDE))["status"] != "completed":
+        return latest
+    if latest["status"] == "completed":
+        return min(latest, earlier, key=lambda result: result.get("lost_share") or 0.0)
+    return latest if latest["status"] in FAILURES else earlier
+
+
+def set_result_aside(run: Path) -> None:
+    """Makes room for another start of a run that has completed, and loses nothing if that start is cut short."""
+    if (result := read_result(run))["status"] == "completed":
+        paths.write_json(run / _ASIDE, result)
+        forget_attempt(run)
 
 
 def write_result(run: Path, result: dict[str, Any], task: int = 0) -> None:
     paths.write_json(task_file(run, "result.json", task), {**result, "ended_s": time.time()})
 
 
-def forget_result(run: Path) -> None:
-    """The attempt's segments and its part of the log stay."""
+def forget_attempt(run: Path) -> None:
+    """Its segments and its part of the log stay."""
     for path in run.glob("result*.json"):
         path.unlink()
+
+
+def forget_result(run: Path) -> None:
+    forget_attempt(run)
+    for name in (_ASIDE, JOB):
+        (run / name).unlink(missing_ok=True)
 
 
 def log_tail(log: Path, lines: int, from_byte: int = 0) -> str:
@@ -122,5 +195,5 @@ def log_tail(log: Path, lines: int, from_byte: int = 0) -> str:
 
 def append_history(folder: Path, spec: RunSpec, event: str) -> None:
     line = f"[cof-sweep {time.strftime('%Y-%m-%d %H:%M:%S')}] {spec.id} {event}: {shlex.join(shown_command(spec))}"
-    with (folder / "history.cof").open("a", encoding="utf-8") as history:
+    with (folder / _HISTORY).open("a", encoding="utf-8") as history:
         history.write(line.replace("\n", "\\n") + "\n")

@@ -1,5 +1,6 @@
 """Plans runs from cofrun's config files and its shell template."""
 
+import itertools
 import os
 import re
 import shlex
@@ -14,12 +15,13 @@ from cofcallbacks.masking import mask
 from cofcallbacks.sweep import axes
 from cofcallbacks.sweep.command import as_text
 from cofcallbacks.sweep.folder import run_dir
-from cofcallbacks.sweep.plan import Plan, RunSpec, configuration_id, digest_of_files, run_id
+from cofcallbacks.sweep.plan import Plan, RunSpec, configuration_ids, run_id
 from cofcallbacks.sweep.source import Problems, read_source
+from cofcallbacks.sweep.sources import digest_of_files
 
 _PLACEHOLDER = re.compile(r"(\s*)(?:%(\w+(?:%\w+)*)|&(\w+))\s*")
 _HOST = re.compile(r"\w[\w.:@-]*")
-_EXPORTED = ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "COF_RUN_DIR", "COF_PROVIDERS")
+_EXPORTED = ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "COF_RUN_DIR", "COF_PROVIDERS", "COF_OPENED")
 
 
 def _leaves(value: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -115,10 +117,12 @@ def plan_cofrun(configs: Sequence[Path], template: Path, output: Path, extra_pro
 
     runs: dict[str, RunSpec] = {}
     choices = []
-    for config, found in axes_by_config.items():
+    expanded = {config: axes.expand(found) for config, found in axes_by_config.items()}
+    ids = configuration_ids(itertools.chain(*expanded.values()), digest, *extra_providers)
+    for config, configurations in expanded.items():
         names = []
-        for parameters in axes.expand(found):
-            name, nodes = configuration_id(parameters, digest, *extra_providers), parameters.get("NNODES", 1)
+        for parameters in configurations:
+            name, nodes = next(ids), parameters.get("NNODES", 1)
             env: dict[str, str] = {}
             scripts = {f"node-{node}.sh": _script(lines, parameters, node, env) for node in range(nodes)}
             hosts = str(parameters.get("CLUSTER_IPS", "")).split()[:nodes]

@@ -10,10 +10,12 @@ from pathlib import Path
 
 from cofcallbacks.capture import providers
 from cofcallbacks.errors import InputError
+from cofcallbacks.masking import mask, mask_command
 from cofcallbacks.sweep import axes, command
 from cofcallbacks.sweep.grid import Grid, validate
-from cofcallbacks.sweep.plan import Plan, RunSpec, configuration_id, digest_of_files
+from cofcallbacks.sweep.plan import Plan, RunSpec, configuration_ids
 from cofcallbacks.sweep.source import Problems, read_source
+from cofcallbacks.sweep.sources import digest_of_files
 
 
 def _module_files(folder: Path, name: str) -> list[str]:
@@ -22,10 +24,13 @@ def _module_files(folder: Path, name: str) -> list[str]:
 
 
 def _program_files(grid: Grid, template: Sequence[str], folder: Path, problems: Problems) -> list[str]:
-    """The files whose change makes old results stale: the program, or else the scripts that the command names."""
+    """The files that are part of a run's id: the program, or else the script or module that the command starts."""
     if grid.program is None:
-        scripts = [item for index, item in enumerate(template) if index < 2 or item.endswith((".py", ".sh"))]
-        modules = [name for flag, name in itertools.pairwise(template) if flag == "-m"]
+        # What follows the script is its arguments, which may name its outputs.
+        last = next((index for index, item in enumerate(template) if item.endswith((".py", ".sh"))), len(template))
+        named = template[: last + 1]
+        scripts = [item for index, item in enumerate(named) if index < 2 or index == last]
+        modules = [name for flag, name in itertools.pairwise(named) if flag == "-m"]
         files = [str(folder / item) for item in scripts if (folder / item).is_file()]
         return files + [file for name in modules for file in _module_files(folder, name)]
     program = folder / grid.program
@@ -83,14 +88,15 @@ def plan_grid(path: Path, extra_providers: Sequence[str] = ()) -> Plan:
     env, digest = {name: str(value) for name, value in grid.env.items()}, digest_of_files(files)
     # Providers such as Valgrind change the numbers, so their runs are other runs.
     shared = [
-        template,
-        env | command.variables(template),
+        mask_command(template),
+        mask(env | command.variables(template)),
         digest,
         *([] if set(chosen) == set(providers.DEFAULT) else [sorted(chosen)]),
     ]
     firsts: dict[str, RunSpec] = {}
-    for parameters in axes.expand(all_axes, grid.exclude, grid.include)[: grid.run_cap]:
-        name, line = configuration_id(parameters, *shared), command.build(template, grid.program, parameters)
+    configurations = axes.expand(all_axes, grid.exclude, grid.include)[: grid.run_cap]
+    for name, parameters in zip(configuration_ids(configurations, *shared), configurations, strict=True):
+        line = command.build(template, grid.program, parameters)
         firsts[name] = RunSpec(name, 1, parameters, line, str(folder), chosen, files, digest, env, grid.timeout_s)
     if not firsts:
         raise InputError(f"{path}: `exclude` drops every configuration.")

@@ -5,34 +5,48 @@ import signal
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from cofcallbacks.analysis.ranking import is_ours
 from cofcallbacks.capture.providers import check_can_run
 from cofcallbacks.report import sweep_table
+from cofcallbacks.report.content import plural
 from cofcallbacks.report.terminal import console, plain, print_listing
-from cofcallbacks.sweep import folder, local, slurm
+from cofcallbacks.sweep import folder, local, slurm, staleness
+from cofcallbacks.sweep.gpus import slot_environments
 from cofcallbacks.sweep.plan import Plan, RunSpec
-from cofcallbacks.sweep.progress import SweepProgress
+from cofcallbacks.sweep.progress import SweepProgress, output_may_close
 from cofcallbacks.sweep.results import Results
+from cofcallbacks.sweep.supervisor import STOPS
 
-_STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _ROWS_PRINTED = 200
+_RERUNS_MOST = 2
+# After so many reruns in a row that were disturbed too, the machine is taken to stay busy.
+_VAIN_RERUNS_MOST = 3
+
+
+class Options(NamedTuple):
+    jobs: int
+    on_slurm: bool
+    fail_fast: bool
+    retry_failed: bool
+    busy_limit: float
 
 
 class _Stopped(BaseException):
     def __init__(self, number: int) -> None:
-        self.exit_status = 128 + number
+        self.number = number
 
 
 @contextlib.contextmanager
 def _stops_raising() -> Iterator[None]:
     def stop(number: int, frame: Any) -> None:
-        for each in _STOPS:
+        for each in STOPS:
             signal.signal(each, signal.SIG_IGN)  # A second Ctrl-C must not leave runs behind.
         raise _Stopped(number)
 
     # Under nohup, a hang-up is ignored, and stays so.
-    handled = [number for number in _STOPS if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN]
+    handled = [number for number in STOPS if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN]
     before = {number: signal.signal(number, stop) for number in handled}
     try:
         yield
@@ -44,9 +58,10 @@ def _stops_raising() -> Iterator[None]:
 def summarise_sweep(results: Results) -> None:
     ranked, out = results.ranked(), console()
     results.write_summary(ranked)
+    by_run = results.of_runs()
     for name, configuration in results.configurations.items():
         for run_id in configuration["runs"]:
-            results.write_hparams(name, run_id)
+            results.write_hparams(name, run_id, by_run[run_id])
     listing = sweep_table.ranking(ranked, results.metric)
     print_listing(out, listing._replace(rows=listing.rows[:_ROWS_PRINTED]))
     more = [f"... and {len(ranked) - _ROWS_PRINTED:,} more."] if len(ranked) > _ROWS_PRINTED else []
@@ -59,60 +74,125 @@ def summarise_sweep(results: Results) -> None:
         out.print(plain(line), soft_wrap=True)
 
 
-def _left_to_run(chosen: Sequence[RunSpec], output: Path, retry_failed: bool) -> list[RunSpec]:
-    left = []
-    for spec in chosen:
-        run = folder.run_dir(output, spec.id)
-        status = folder.read_result(run)["status"]
-        if retry_failed and status in folder.FAILURES:
-            folder.forget_result(run)
-        elif status == "completed" or status in folder.FAILURES:
-            continue
-        left.append(spec)
-    if kept := len(chosen) - len(left):
-        print(f"{kept} of {len(chosen)} runs are already finished, and are kept.", file=sys.stderr)
-    return left
+def _say(text: str) -> None:
+    print(plain(text), file=sys.stderr)
 
 
-def run_sweep(
-    plan: Plan,
-    chosen: Sequence[RunSpec],
-    output: Path,
-    *,
-    jobs: int,
-    on_slurm: bool,
-    fail_fast: bool,
-    retry_failed: bool,
-) -> int:
+class _Sweep:
+    def __init__(self, plan: Plan, chosen: Sequence[RunSpec], output: Path, options: Options) -> None:
+        self._plan, self._chosen, self._output, self._options = plan, chosen, output, options
+        self._slots = [] if options.on_slurm else slot_environments(options.jobs, chosen[0].env)
+        name = plan.metric["name"]
+        self._ranks_by_time = is_ours(name) and name != "peak_memory_bytes"
+        self._vain_reruns = 0
+
+    def _run_dir(self, spec: RunSpec) -> Path:
+        return folder.run_dir(self._output, spec.id)
+
+    def _left_to_run(self, results: Results) -> list[RunSpec]:
+        by_run = results.of_runs()
+        submitted = {spec.id for spec in slurm.left_on_slurm(self._chosen, self._output).values()}
+
+        def is_left(result: dict[str, Any]) -> bool:
+            may_retry = result["status"] in folder.FAILURES or result.get("disturbed_share")
+            return result["status"] in folder.UNFINISHED or bool(may_retry and self._options.retry_failed)
+
+        if any(is_left(by_run[spec.id]) for spec in self._chosen):  # New results are about to join the old ones.
+            unknown = [run_id for run_id, result in by_run.items() if staleness.lacks_sources(result)]
+            by_run |= {run_id: {"status": "stale", "error": staleness.NOT_RECORDED} for run_id in unknown}
+        left, reasons = [], []
+        for spec in self._chosen:
+            result, run = by_run[spec.id], self._run_dir(spec)
+            if is_left(result) and result["status"] in ("stale", "incomplete", *folder.FAILURES):
+                reasons += [result["error"]] if result["status"] == "stale" else []
+                folder.forget_result(run)
+            is_out = self._options.on_slurm and spec.id in submitted
+            left += [spec] if is_left(result) or is_out else []
+        if reasons:
+            _say(f"Running {plural(len(reasons), 'stale run')} again: {reasons[0]}.")
+        if kept := len(self._chosen) - len(left):
+            _say(f"{kept} of {len(self._chosen)} runs are already finished, and are kept.")
+        return left
+
+    def _run(
+        self, specs: Sequence[RunSpec], is_rerun: bool, results: Results, progress: SweepProgress
+    ) -> list[RunSpec]:
+        """Returns the runs that deserve another start. A rerun runs alone, as its neighbours may be the cause."""
+        if self._options.on_slurm:
+            ending = slurm.run_on_slurm(specs, self._output, self._plan.slurm, self._options.jobs)
+        else:
+            ending = local.run_locally(specs, self._output, self._slots[:1] if is_rerun else self._slots)
+        disturbed = []
+        with contextlib.closing(ending):
+            for spec in ending:
+                result = results.of_run(spec.id)
+                results.write_hparams(spec.configuration, spec.id, result)
+                folder.append_history(self._output, spec, result["status"])
+                progress.ended(spec, self._run_dir(spec), result)
+                if self._options.fail_fast and result["status"] in folder.FAILURES:
+                    self._cancel()
+                    return []
+                disturbed += [spec] if result.get("disturbed_share") else []
+                if is_rerun:
+                    self._vain_reruns = self._vain_reruns + 1 if result.get("disturbed_share") else 0
+                stops_early = result["status"] == "pending" or self._vain_reruns >= _VAIN_RERUNS_MOST
+                if stops_early and not self._options.on_slurm:
+                    return []
+        if not self._ranks_by_time or self._vain_reruns >= _VAIN_RERUNS_MOST:
+            return []
+        by_run = results.of_runs() if disturbed else {}
+        return [spec for spec in disturbed if by_run[spec.id]["status"] == "completed"]
+
+    def _cancel(self) -> None:
+        if self._options.on_slurm:
+            slurm.cancel(self._chosen, self._output)
+
+    def run(self) -> int:
+        earlier = (folder.read_result(self._run_dir(spec)) for spec in self._plan.runs)
+        looked = staleness.look_now(earlier, self._chosen[0].cwd)
+        folder.write_manifest(self._output, self._plan, self._options.busy_limit, looked)
+        results = Results(self._output)
+        left = self._left_to_run(results)
+        shown = sweep_table.varied([spec.parameters for spec in self._plan.runs])
+        progress = SweepProgress(len(left), shown, folder.secrets_in_shell(self._plan.slurm.get("setup", [])))
+        exit_status = 0
+        with _stops_raising():
+            try:
+                with progress:
+                    left = self._run(left, False, results, progress)
+                    for _ in range(_RERUNS_MOST):
+                        if left:
+                            progress.again(len(left))
+                            left = self._run(left, True, results, progress)
+            except _Stopped as stopped:
+                exit_status = 128 + stopped.number
+                if stopped.number == signal.SIGINT:
+                    self._cancel()
+            finally:
+                if self._options.on_slurm and (jobs := slurm.left_on_slurm(self._chosen, self._output)):
+                    _say(f"Slurm still has {plural(len(jobs), 'job')} of this sweep. The same command picks them up.")
+        summarise_sweep(results)
+        return max(exit_status, self._conclude(results))
+
+    def _conclude(self, results: Results) -> int:
+        by_run = results.of_runs()
+        statuses = {by_run[spec.id]["status"] for spec in self._chosen}
+        if statuses.intersection(folder.UNFINISHED):
+            _say("Not all runs are finished. Run the same command again to go on.")
+        if statuses.intersection(folder.FAILURES):
+            _say("Some runs failed. --retry-failed runs them again.")
+        if self._ranks_by_time and any(by_run[spec.id].get("disturbed_share") for spec in self._chosen):
+            _say("Some runs stayed disturbed. Once the machine is quiet, --retry-failed runs them again.")
+        return int(statuses != {"completed"})
+
+
+def run_sweep(plan: Plan, chosen: Sequence[RunSpec], output: Path, options: Options) -> int:
     """The exit status."""
-    if on_slurm:
+    if options.on_slurm:
         slurm.check_available()
     else:
         check_can_run(chosen[0].providers, chosen[0].command)
-    slots = [] if on_slurm else local.slot_environments(jobs, chosen[0].env)
-    with folder.sole_launcher(output):
-        folder.write_manifest(output, plan)
-        left, results = _left_to_run(chosen, output, retry_failed), Results(output)
-        ending = (
-            slurm.run_on_slurm(left, output, plan.slurm, jobs) if on_slurm else local.run_locally(left, output, slots)
-        )
-        progress = SweepProgress(len(left), sweep_table.varied([spec.parameters for spec in plan.runs]))
-        exit_status = 0
-        try:
-            with _stops_raising(), progress, contextlib.closing(ending):
-                for spec in ending:
-                    result = results.of_run(spec.id)
-                    results.write_hparams(spec.configuration, spec.id)
-                    folder.append_history(output, spec, result["status"])
-                    progress.ended(spec, folder.run_dir(output, spec.id), result)
-                    if result["status"] == "pending" or (fail_fast and result["status"] in folder.FAILURES):
-                        break
-        except _Stopped as stopped:
-            exit_status = stopped.exit_status
-        summarise_sweep(results)
-        statuses = {results.of_run(spec.id)["status"] for spec in chosen}
-    if statuses & {"pending", "interrupted"}:
-        print("Not all runs are finished. Run the same command again to go on.", file=sys.stderr)
-    if statuses.intersection(folder.FAILURES):
-        print("Some runs failed. --retry-failed runs them again.", file=sys.stderr)
-    return exit_status or int(statuses != {"completed"})
+    with output_may_close():
+        sweep = _Sweep(plan, chosen, output, options)
+        with folder.sole_launcher(output):
+            return sweep.run()

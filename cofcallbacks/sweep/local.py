@@ -9,7 +9,6 @@ from collections.abc import Generator, Sequence
 from pathlib import Path
 
 from cofcallbacks.capture.processes import adopt_orphans, end_descendants, reap_orphans
-from cofcallbacks.errors import InputError, Unavailable, log
 from cofcallbacks.sweep import folder, supervisor
 from cofcallbacks.sweep.plan import RunSpec
 
@@ -23,34 +22,6 @@ _FOREIGN_SET_UP = re.compile(
 
 def clean_environment() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if not _FOREIGN_SET_UP.fullmatch(name)}
-
-
-def _visible_gpus(listed: str | None) -> list[str]:
-    """Entries are opaque: they may be indices, UUIDs or MIG slices. CUDA stops at the first invalid one."""
-    if listed is not None:
-        entries = [entry.strip() for entry in listed.split(",")]
-        return entries[: next((i for i, entry in enumerate(entries) if entry in ("", "-1")), len(entries))]
-    from cofcallbacks.devices import nvml
-
-    try:
-        return [nvml.gpu_at(index).device for index in range(nvml.gpu_count())]
-    except Unavailable:
-        return []
-
-
-def slot_environments(jobs: int, grid_env: dict[str, str]) -> list[dict[str, str]]:
-    """What sets each of the parallel runs apart."""
-    if jobs == 1:
-        return [{}]
-    gpus = _visible_gpus((os.environ | grid_env).get("CUDA_VISIBLE_DEVICES"))
-    if not gpus:
-        log.warning("No GPU to share out: %d runs at once will compete for the CPUs, and distort each other.", jobs)
-        return [{"COF_SHARED_HOST": "1"} for _ in range(jobs)]
-    if len(gpus) < jobs:
-        raise InputError(f"--jobs {jobs} needs a GPU for each run, and {len(gpus)} are visible. Lower --jobs.")
-    each = len(gpus) // jobs
-    shares = (",".join(gpus[slot * each : (slot + 1) * each]) for slot in range(jobs))
-    return [{"COF_SHARED_HOST": "1", "CUDA_VISIBLE_DEVICES": share} for share in shares]
 
 
 def _free_port() -> str:
@@ -72,6 +43,7 @@ def run_locally(specs: Sequence[RunSpec], output: Path, slots: list[dict[str, st
                 port = {"PET_MASTER_PORT": _free_port()} if len(slots) > 1 else {}
                 run = folder.run_dir(output, spec.id)
                 folder.prepare_run(run, spec)
+                folder.set_result_aside(run)
                 folder.append_history(output, spec, "started")
                 placed = RunSpec(**{**vars(spec), "env": port | spec.env | slot})
                 running[supervisor.start(placed, run, clean_environment())] = (spec, slot)
@@ -83,11 +55,13 @@ def run_locally(specs: Sequence[RunSpec], output: Path, slots: list[dict[str, st
                     end_descendants(spared=[other.pid for other in running])
                     error = f"its supervisor died with status {process.returncode}"
                     folder.write_result(folder.run_dir(output, spec.id), {"status": "failed", "error": error})
+                folder.mask_scripts(folder.run_dir(output, spec.id), spec)
                 free.append(slot)
                 yield spec
     finally:
         for process in running:
             process.terminate()
-        for process in running:
+        for process, (spec, _) in running.items():
             process.wait()
+            folder.mask_scripts(folder.run_dir(output, spec.id), spec)
         end_descendants()

@@ -2,20 +2,25 @@
 
 import hashlib
 import json
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
-
-def digest_of_files(files: list[str]) -> str:
-    digest = hashlib.sha256()
-    for file in files:
-        digest.update(Path(file).read_bytes())
-    return digest.hexdigest()[:12]
+from cofcallbacks.masking import mask
 
 
-def configuration_id(*parts: Any) -> str:
+def _digest(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:12]
+
+
+def configuration_ids(configurations: Iterable[dict[str, Any]], *shared: Any) -> Iterator[str]:
+    """A new credential changes no id. Configurations that differ in nothing else are told apart by their order."""
+    alike: dict[str, dict[str, int]] = {}
+    for parameters in configurations:
+        name = _digest(mask(parameters), *shared)
+        places = alike.setdefault(name, {})
+        place = places.setdefault(_digest(parameters), len(places))
+        yield _digest(name, place) if place else name
 
 
 def run_id(configuration: str, repeat: int) -> str:

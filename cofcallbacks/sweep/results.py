@@ -7,17 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from cofcallbacks.analysis.ranking import FIGURES, Candidate, is_ours, rank
-from cofcallbacks.analysis.rows import Rows
-from cofcallbacks.analysis.summary import summarise
 from cofcallbacks.errors import InputError
 from cofcallbacks.store import paths
 from cofcallbacks.store.cells import defuse
-from cofcallbacks.store.reader import read_segment
 from cofcallbacks.sweep import folder
 from cofcallbacks.sweep.command import as_text
+from cofcallbacks.sweep.staleness import stale_runs
+from cofcallbacks.sweep.trainings import NotWhole, figures_and_logged
 
 _FIRST = ("status", "rank", "tie", "repeats", "step_s", "samples_per_s", "samples_per_s_ci95")
-_LAST = ("duration_s", "metric_ci95", "pareto", "id")
+_LAST = ("duration_s", "metric_ci95", "pareto", "disturbed", "id")
 COLUMNS = tuple(dict.fromkeys((*_FIRST, *FIGURES, *_LAST)))
 
 
@@ -35,37 +34,48 @@ class Results:
         manifest = folder.read_manifest(output)
         self.metric: dict[str, Any] = manifest["metric"]
         self.configurations: dict[str, dict[str, Any]] = manifest["configurations"]
-        self._finished: dict[str, dict[str, Any]] = {}
+        self._busy_limit: float = manifest.get("busy_limit", 1.0)
+        self._looked: dict[str, Any] = manifest.get("looked", {})
+        self._figures: dict[tuple[str, float], dict[str, Any]] = {}
 
     def of_run(self, run_id: str) -> dict[str, Any]:
         """The run's result, with `figures` and `logged` if it completed."""
-        if run_id in self._finished:
-            return self._finished[run_id]
         run = folder.run_dir(self.output, run_id)
         result = folder.read_result(run)
-        if result["status"] == "completed":
-            figures: dict[str, Any] = {"duration_s": result["duration_s"]}
-            result |= {"figures": figures, "logged": {}}
-            segment = read_segment(run, result["segment"])
-            if segment.statuses:
-                summary = summarise(Rows(segment), segment.number, with_findings=False)
-                figures |= {name: summary[name] for name in FIGURES} | {"step_s": (summary["step_s"] or {}).get("mean")}
-            # A script often logs its score in a test or an evaluation that follows the training.
-            for number in range(segment.number, max(paths.segment_numbers(run)) + 1):
-                result["logged"] |= read_segment(run, number).statuses.get(0, {}).get("metrics", {})
-            result["logged"] = {name: value for name, value in result["logged"].items() if value - value == 0}
-            self._finished[run_id] = result
-        return result
+        if result["status"] != "completed":
+            return result
+        key = (run_id, result["ended_s"])
+        if key not in self._figures:
+            try:
+                figures, logged = figures_and_logged(run, result)
+                self._figures[key] = {"figures": figures, "logged": logged}
+            except (NotWhole, OSError) as error:
+                self._figures[key] = {"status": "incomplete", "error": str(error)}
+        lost_share = result.get("lost_share_of_run" if self.metric["name"] == "duration_s" else "lost_share") or 0.0
+        return result | {"disturbed_share": lost_share if lost_share > self._busy_limit else None} | self._figures[key]
+
+    def of_runs(self) -> dict[str, dict[str, Any]]:
+        """Every run's result. Only side by side does it show which came from other code."""
+        results = {run_id: self.of_run(run_id) for entry in self.configurations.values() for run_id in entry["runs"]}
+        for run_id, reason in stale_runs(results, self._looked).items():
+            if results[run_id]["status"] not in folder.UNFINISHED:
+                results[run_id] = {"status": "stale", "error": reason}
+        return results
 
     def ranked(self) -> list[Candidate]:
-        candidates = []
+        candidates, by_run = [], self.of_runs()
         for name, configuration in self.configurations.items():
-            results = [self.of_run(run_id) for run_id in configuration["runs"]]
-            status = max((result["status"] for result in results), key=folder.STATUSES.index)
+            results = [by_run[run_id] for run_id in configuration["runs"]]
+            worst = max(results, key=lambda result: folder.STATUSES.index(result["status"]))
             done = [result for result in results if result["status"] == "completed"]
-            figures, logged = [result["figures"] for result in done], [result["logged"] for result in done]
-            has_failed = status in folder.FAILURES
-            candidates.append(Candidate(name, configuration["parameters"], status, has_failed, figures, logged))
+            # A busy machine spoils times, but not what the script logged.
+            quiet = [result for result in done if not result["disturbed_share"]]
+            figures, logged = [result["figures"] for result in quiet or done], [result["logged"] for result in done]
+            has_failed = worst["status"] in folder.FAILURES
+            candidate = Candidate(name, configuration["parameters"], worst["status"], has_failed, figures, logged)
+            candidate.reason = worst.get("error")
+            candidate.disturbed = bool(done and not quiet)
+            candidates.append(candidate)
         return rank(candidates, self.metric)
 
     def rows(self, ranked: list[Candidate]) -> list[dict[str, Any]]:
@@ -92,15 +102,19 @@ class Results:
         writer.writerows([None if value is None else defuse(as_text(value)) for value in row.values()] for row in rows)
         paths.write_atomically(self.output / folder.SUMMARY, text.getvalue())
 
-    def write_hparams(self, configuration: str, run_id: str) -> None:
+    def write_hparams(self, configuration: str, run_id: str, result: dict[str, Any]) -> None:
         """Beside the run's curves. Repeats share a trial id, so that the HParams tab shows them as one row."""
         from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 
         from cofcallbacks.store.events import EventFile
 
-        result, place = self.of_run(run_id), folder.run_dir(self.output, run_id) / paths.TENSORBOARD
+        place = folder.run_dir(self.output, run_id) / paths.TENSORBOARD
         name = f"{int(result.get('ended_s', 0)) + 1}.hparams"
-        if result["status"] != "completed" or any(place.glob(f"*.{name}")):
+        if result["status"] == "completed" and any(place.glob(f"*.{name}")):
+            return
+        for outdated in place.glob("*.hparams"):
+            outdated.unlink()
+        if result["status"] != "completed":
             return
         parameters = self.configurations[configuration]["parameters"]
         values = {key: v if isinstance(v, bool | int | float) else as_text(v) for key, v in parameters.items()}

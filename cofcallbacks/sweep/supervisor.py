@@ -3,31 +3,42 @@
 It adopts the run's orphans, and outlives a launcher that is killed. So the run's whole tree ends in every case.
 """
 
+import contextlib
 import fcntl
 import json
+import math
 import os
 import signal
 import subprocess
 import sys
 import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from cofcallbacks.capture.processes import adopt_orphans, end_descendants, reap_orphans, signals_while_running
 from cofcallbacks.capture.session import Session
 from cofcallbacks.schema import STATUSES
-from cofcallbacks.store.reader import read_segment
+from cofcallbacks.store import paths
+from cofcallbacks.store.reader import Segment
 from cofcallbacks.sweep import folder
-from cofcallbacks.sweep.plan import RunSpec, digest_of_files
+from cofcallbacks.sweep.attempt import measured, read_segments
+from cofcallbacks.sweep.cpu_wait import CpuWait, lost_share
+from cofcallbacks.sweep.plan import RunSpec
+from cofcallbacks.sweep.sources import SourceLog, digest_of_files
 
-_STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _OOM_SEARCH_LINES = 5
 _LATE_SIGNAL_S = 2.0
+_ALWAYS = [(0.0, math.inf)]
 
 
-def start(spec: RunSpec, run: Path, env: dict[str, str], task: int = 0) -> "subprocess.Popen[bytes]":
+def start(spec: RunSpec, run: Path, env: dict[str, str], task: int = 0, umask: int = -1) -> "subprocess.Popen[bytes]":
     # In a session of its own, so that Ctrl-C reaches the launcher alone, which then stops each run in good order.
-    process = subprocess.Popen([sys.executable, "-m", __name__], stdin=subprocess.PIPE, env=env, start_new_session=True)
+    command = [sys.executable, "-m", __name__]
+    process = subprocess.Popen(command, stdin=subprocess.PIPE, env=env, start_new_session=True, umask=umask)
     assert process.stdin
     with process.stdin as orders:
         orders.write(json.dumps([vars(spec), str(run.absolute()), task, os.getpid()]).encode())
@@ -41,11 +52,15 @@ def _program_changed(spec: RunSpec) -> bool:
         return True
 
 
-def _watch(process: "subprocess.Popen[bytes]", session: Session, spec: RunSpec, parent: int) -> str | None:
+def _watch(
+    process: "subprocess.Popen[bytes]", polls: Sequence[Callable[[], None]], spec: RunSpec, parent: int
+) -> str | None:
     """Why the run must be ended, if it does not end by itself."""
     started_s = time.monotonic()
-    for received in signals_while_running(process, _STOPS):
-        session.tick()
+    for received in signals_while_running(process, STOPS):
+        for poll in polls:
+            with contextlib.suppress(OSError):  # The run goes on, and so must the watch over it.
+                poll()
         reap_orphans([process.pid])
         if process.poll() is not None and not received:
             break
@@ -56,12 +71,38 @@ def _watch(process: "subprocess.Popen[bytes]", session: Session, spec: RunSpec, 
     return None
 
 
+def _periods(segments: Sequence[Segment]) -> list[tuple[float, float]]:
+    """When the figures were taken. Others may load the machine at any other time."""
+    periods = [
+        (start_s, start_s + max(status["elapsed_s"] for status in segment.statuses.values()))
+        for segment in measured(segments)
+        if segment.statuses and (start_s := segment.manifest.get("start_s"))
+    ]
+    return periods or _ALWAYS
+
+
+def _trained_apart(segments: Sequence[Segment], tasks: int) -> str | None:
+    ranks = max((segment.ranks for segment in segments if segment.trained), default=tasks)
+    if ranks >= tasks:
+        return None
+    return (
+        f"its {tasks} Slurm tasks did not train together. Lightning needs `devices`, and transformers on CPUs `use_cpu`"
+    )
+
+
 def _run(spec: RunSpec, run: Path, task: int, parent: int) -> dict[str, Any]:
     if _program_changed(spec):
         return {"status": "pending", "error": "the program's file has changed since the sweep began"}
     log_path = folder.task_file(run, "log.txt", task)
-    session = Session(spec.command, {"PYTHONUNBUFFERED": "1", **os.environ, **spec.env}, spec.providers, run)
-    with log_path.open("ab") as log:
+    earlier = max(paths.segment_numbers(run), default=0)
+    words = [*spec.command, *spec.env.values(), *spec.scripts.values()]
+    sources = SourceLog(folder.task_file(run, ".opened", task), spec.cwd, run.parent, words)
+    # The other tasks of a Slurm job are no strangers. Those on this node descend from the same slurmstepd.
+    tasks = int(os.environ.get("SLURM_NTASKS", 1))
+    waits = CpuWait(psutil.Process(parent).ppid() if tasks > 1 else os.getpid())
+    env = {"PYTHONUNBUFFERED": "1", **os.environ, **spec.env, **sources.env}
+    session = Session(spec.command, env, spec.providers, run)
+    with folder.open_private(log_path, "ab") as log:
         from_byte = log.tell()
         try:
             process = subprocess.Popen(
@@ -69,9 +110,11 @@ def _run(spec: RunSpec, run: Path, task: int, parent: int) -> dict[str, Any]:
             )
         except OSError as error:
             session.discard()
+            sources.finish()
             return {"status": "failed", "error": f"{session.command[0]} could not be started ({error.strerror})"}
     try:
-        stop = _watch(process, session, spec, parent)
+        first_here = tasks == 1 or os.environ.get("SLURM_LOCALID") == "0"
+        stop = _watch(process, [session.tick, sources.poll, *([waits.poll] if first_here else [])], spec, parent)
     finally:
         session.stop_clock()
         end_descendants()
@@ -81,17 +124,24 @@ def _run(spec: RunSpec, run: Path, task: int, parent: int) -> dict[str, Any]:
     }
     tail = folder.log_tail(log_path, _OOM_SEARCH_LINES, from_byte)
     outcome = session.finish(process.wait(), ("interrupted", reasons[stop]) if stop else None, tail)
+    result = {key: outcome[key] for key in ("exit_code", "duration_s", "segment")}
+    result["segments"] = [number for number in paths.segment_numbers(run) if number > earlier]
+    segments = read_segments(run, result)
     # A script may catch its trainer's error and still exit with 0.
-    ranks = read_segment(run, outcome["segment"]).statuses.values()
+    ranks = [rank for segment in segments for rank in segment.statuses.values()]
     said = [rank["status"] for rank in ranks if rank["status"] != "unfinished"]
     status = stop or max([outcome["status"], *said], key=STATUSES.index)
     # Slurm signals all of a job's processes, and the command may be gone before the signal reaches us.
-    if not stop and status != "completed" and signal.sigtimedwait(_STOPS, _LATE_SIGNAL_S * (status == "interrupted")):
+    if not stop and status != "completed" and signal.sigtimedwait(STOPS, _LATE_SIGNAL_S * (status == "interrupted")):
         status = "interrupted"
     elif not stop and status == "interrupted":
         status = "failed"  # Not by us, so a resume would not know better than to run it for ever.
     reason = outcome["error"] or (None if status == "completed" else "the trainer stopped on an error")
-    result = {key: outcome[key] for key in ("exit_code", "duration_s", "segment")}
+    if status == "completed" and (reason := _trained_apart(segments, tasks)):
+        status = "failed"
+    result["sources"] = [sources.finish()]
+    result["lost_share"] = lost_share(waits.intervals, _periods(segments))
+    result["lost_share_of_run"] = lost_share(waits.intervals, _ALWAYS)
     return {"status": status, "error": reason, **result, "log": log_path.name, "log_from_byte": from_byte}
 
 
@@ -103,7 +153,7 @@ def main() -> None:
         # The supervisor of a killed launcher may still be ending this run, or may just have finished it.
         fcntl.flock(lock, fcntl.LOCK_EX)
         earlier = folder.task_file(run, "result.json", task)
-        if not earlier.exists() or folder.read_result(run)["status"] in ("pending", "interrupted"):
+        if not earlier.exists() or folder.read_attempt(run)["status"] in folder.UNFINISHED:
             folder.write_result(run, _run(spec, run, task, parent), task)
 
 

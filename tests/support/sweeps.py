@@ -2,11 +2,15 @@
 
 import csv
 import json
+import os
 from pathlib import Path
 
 import psutil
 
-from support.commands import write_json
+from support.commands import ROOT, write_json
+
+# However busy this machine is, no run counts as disturbed, except in the tests of that.
+os.environ["COF_SWEEP_BUSY_LIMIT"] = "1"
 
 PROGRAM = """
 import json, os, signal, subprocess, sys, time
@@ -45,12 +49,18 @@ def grid(parameters, **more):
     return write_json("grid.json", {"program": "job.py", "parameters": parameters, **more})
 
 
+def recording(body, parameters, **more):
+    """A grid whose program has `args`, and `train`, which writes a segment with known figures and imports no torch."""
+    start = f"import functools\nsys.path.append({str(ROOT / 'tests')!r})\nfrom support.written import write_segment\n"
+    train = "train = functools.partial(write_segment, os.environ['COF_RUN_DIR'])\n"
+    Path("job.py").write_text(PROGRAM + start + train + body)
+    return grid(parameters, **more)
+
+
 def calls():
-    return (
-        [json.loads(line) for line in Path("calls.jsonl").read_text().splitlines()]
-        if Path("calls.jsonl").exists()
-        else []
-    )
+    """Without the last line, where that is still being written."""
+    text = Path("calls.jsonl").read_text() if Path("calls.jsonl").exists() else ""
+    return [json.loads(line) for line in text.split("\n")[:-1]]
 
 
 def modes():
@@ -64,6 +74,10 @@ def summary(folder="cof_sweeps/grid"):
 
 def statuses():
     return {row["mode"]: row["status"] for row in summary()}
+
+
+def run_dir(mode):
+    return Path("cof_sweeps/grid/runs", next(row["id"] for row in summary() if row["mode"] == mode) + "-1")
 
 
 def is_gone(pid):

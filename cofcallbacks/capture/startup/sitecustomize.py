@@ -57,4 +57,6 @@ def _run_the_hidden_sitecustomize() -> None:
 
 if os.environ.get("COF_PROVIDERS"):
     sys.meta_path.insert(0, _AfterImport())  # type: ignore[arg-type]
+if os.environ.get("COF_OPENED"):
+    importlib.import_module("cof_opened").start(os.environ["COF_OPENED"])
 _run_the_hidden_sitecustomize()

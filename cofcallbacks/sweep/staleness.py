@@ -1,0 +1,77 @@
+"""Which results came from other code, configs or packages than the newest ones."""
+
+import time
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from cofcallbacks.sweep.sources import ABSENT, UNKNOWN, Sources, digest_if_source, installed
+
+Result = Mapping[str, Any]
+NOT_RECORDED = "the code that was used is not recorded"
+
+
+def _by_age(results: Iterable[Result]) -> list[Result]:
+    return sorted((result for result in results if "sources" in result), key=lambda result: result["ended_s"])
+
+
+def _outputs(results: Iterable[Result]) -> set[str]:
+    """What the runs write is no input. A file that changes during every run is theirs; a person's edit hits a few."""
+    used: list[Sources] = [sources for result in results for sources in result["sources"]]
+    readers = Counter(name for sources in used for name in sources["files"])
+    changes = Counter(name for sources in used for name in set(sources["perhaps_written"]))
+    always_changed = {name for name, count in changes.items() if count >= readers[name]}
+    return always_changed | {name for sources in used for name in sources["written"]}
+
+
+def look_now(results: Iterable[Result], cwd: str) -> dict[str, Any]:
+    """Today's state of all that these runs used, in the form of a result."""
+    used: list[Sources] = [sources for result in _by_age(results) for sources in result["sources"]]
+    digests = {name: digest_if_source(Path(cwd, name)) for name in {name for each in used for name in each["files"]}}
+    # A file outside the project may have been temporary, or be on the nodes alone.
+    files = {name: d for name, d in digests.items() if d and not (d == ABSENT and name.startswith("../"))}
+    latest = next((sources for sources in reversed(used) if sources["sites"]), None)
+    found = [installed(site) for site in latest["sites"]] if latest else []
+    packages = {}
+    for name, version in {name: version for each in used for name, version in each["packages"].items()}.items():
+        if versions := [site[name][0] for site in found if name in site]:
+            packages[name] = version if version in versions else versions[0]
+    sources = Sources(files=files, written=[], perhaps_written=[], packages=packages, sites=[])
+    return {"ended_s": time.time(), "sources": [sources]}
+
+
+def stale_runs(results: Mapping[str, Result], looked: Result) -> dict[str, str]:
+    """Each with its reason. `looked` is what the launcher last found on the disk."""
+    outputs = _outputs(_by_age(results.values()))
+    files: dict[str, str] = {}
+    packages: dict[str, str] = {}
+    for result in _by_age([looked, *results.values()]):
+        for sources in result["sources"]:
+            files |= sources["files"]
+            packages |= sources["packages"]
+
+    def differences(sources: Sources) -> list[str]:
+        read = ((name, digest) for name, digest in sources["files"].items() if name not in outputs)
+        return [
+            *(f"{name} has changed" for name, digest in read if digest == UNKNOWN or digest != files[name]),
+            *(
+                f"{name} went from {v} to {packages[name]}"
+                for name, v in sources["packages"].items()
+                if v != packages[name]
+            ),
+        ]
+
+    any_known = any("sources" in result for result in results.values())
+    stale = {}
+    for run_id, result in results.items():
+        if found := [text for sources in result.get("sources", ()) for text in differences(sources)]:
+            stale[run_id] = found[0]
+        elif any_known and lacks_sources(result):
+            stale[run_id] = NOT_RECORDED
+    return stale
+
+
+def lacks_sources(result: Result) -> bool:
+    """As in format 1. Such results rank among themselves, but never beside new ones."""
+    return "exit_code" in result and "sources" not in result

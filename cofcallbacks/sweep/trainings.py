@@ -1,0 +1,99 @@
+"""The figures of one run, over all the trainings in it: the folds of a cross-validation, or its stages."""
+
+import statistics
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from cofcallbacks.analysis.ranking import FIGURES, NOISE_SHARE, SPEEDS
+from cofcallbacks.analysis.rows import Rows
+from cofcallbacks.analysis.summary import summarise
+from cofcallbacks.errors import CofError
+from cofcallbacks.store.reader import Segment
+from cofcallbacks.sweep.attempt import measured, read_segments
+
+
+class NotWhole(CofError):
+    """A part of the run's record is missing, so no figure of it stands for the run."""
+
+
+class _Training(NamedTuple):
+    summary: dict[str, Any]
+    steady_steps: int
+
+    @property
+    def steady_s(self) -> float:
+        return float(self.steady_steps * self.summary["step_s"]["mean"])
+
+
+def _read(segment: Segment) -> _Training:
+    rows = Rows(segment)
+    summary = summarise(rows, segment.number, with_findings=False)
+    if not summary["complete"]:
+        raise NotWhole(f"segment {segment.number}: {summary['unmeasured']['rows']}")
+    if summary["status"] == "unfinished":
+        raise NotWhole(f"segment {segment.number} has no end")
+    return _Training(summary, rows.steady["step"].nunique())
+
+
+def _weighted(pairs: Iterable[tuple[float | None, float | None]]) -> float | None:
+    total = weights = 0.0
+    for value, weight in pairs:
+        if value is None or weight is None:
+            return None
+        total, weights = total + value * weight, weights + weight
+    return total / weights if weights else None
+
+
+def _peak_bytes(trainings: Sequence[_Training], segments: Sequence[Segment]) -> int | None:
+    """A later training that never passed its process's peak has none of its own, and stayed below that one."""
+    known: int = max(training.summary["peak_memory_bytes"] or 0 for training in trainings)
+    for training, segment in zip(trainings, segments, strict=True):
+        if training.summary["peak_memory_bytes"] is None:
+            ranks = [status.get("memory", {}) for status in segment.statuses.values()]
+            bounds = [facts.get("peak_bytes") or facts.get("inherited_peak_bytes") for facts in ranks]
+            if not all(bound and bound <= known * (1 + NOISE_SHARE) for bound in bounds):
+                return None
+    return known
+
+
+def _figures(segments: Sequence[Segment]) -> dict[str, Any]:
+    trainings = [_read(segment) for segment in segments]
+    summaries = [training.summary for training in trainings]
+    if len(summaries) == 1:
+        return {name: summaries[0][name] for name in FIGURES} | {"step_s": (summaries[0]["step_s"] or {}).get("mean")}
+    timed = [training for training in trainings if training.summary["step_s"]]
+    figures = {name: _weighted((it.summary[name], it.steady_s) for it in timed) for name in SPEEDS}
+    figures["step_s"] = _weighted((it.summary["step_s"]["mean"], it.steady_steps) for it in timed)
+    for unit in ("sample", "token"):
+        counts = [(rate := it.summary[f"{unit}s_per_s"]) and rate * it.steady_s for it in timed]
+        figures[f"j_per_{unit}"] = _weighted(zip((it.summary[f"j_per_{unit}"] for it in timed), counts, strict=True))
+    figures["power_w"] = _weighted((summary["power_w"], summary["wall_s"]) for summary in summaries)
+    for name in ("energy_j", "wall_s"):
+        parts = [summary[name] for summary in summaries]
+        figures[name] = None if None in parts else sum(parts)
+    return figures | {"peak_memory_bytes": _peak_bytes(trainings, segments)}
+
+
+def _logged(segments: Sequence[Segment]) -> dict[str, float]:
+    """The mean over the trainings of what each logged last. A score often comes from the evaluation that follows."""
+    by_training: list[dict[str, float]] = [] if any(segment.trained for segment in segments) else [{}]
+    for segment in segments:
+        if segment.trained:
+            by_training.append({})
+        if by_training:
+            by_training[-1] |= segment.statuses.get(0, {}).get("metrics", {})
+    names = dict.fromkeys(name for metrics in by_training for name in metrics)
+    values = {name: [metrics[name] for metrics in by_training if name in metrics] for name in names}
+    return {name: statistics.fmean(each) for name, each in values.items() if all(v - v == 0 for v in each)}
+
+
+def figures_and_logged(run: Path, result: dict[str, Any]) -> tuple[dict[str, Any], dict[str, float]]:
+    segments = read_segments(run, result)
+    for segment in segments:
+        if segment.damaged:
+            raise NotWhole(f"segment {segment.number}: {segment.damaged[0]} is damaged")
+        if not segment.manifest or segment.missing_ranks:
+            raise NotWhole(f"segment {segment.number} is missing{', in part' if segment.path.exists() else ''}")
+    chosen = measured(segments)
+    return (_figures(chosen) if chosen else {}) | {"duration_s": result["duration_s"]}, _logged(segments)
