@@ -8,13 +8,13 @@ from cofcallbacks.callbacks.hf_flops import estimate
 from cofcallbacks.devices.base import Device
 from cofcallbacks.recording.batch_texts import Conventions
 from cofcallbacks.recording.batches import BatchCounter
+from cofcallbacks.recording.flops_probe import ModelFlops
 
 # Their steps are known to run the model once on each batch. Others add a reference model, a teacher, or generation.
 _ONE_PASS = ("transformers.", "trl.trainer.sft_trainer", "trl.trainer.reward_trainer")
 
 
-def model_flops(trainer: Any) -> Any:
-    """A `ModelFlops`, for the probe."""
+def model_flops(trainer: Any) -> ModelFlops:
     for name in ("compute_loss", "training_step"):
         if not getattr(type(trainer), name).__module__.startswith(_ONE_PASS):
             return f"{type(trainer).__name__} has its own {name}, which may run more than one pass of the model"

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from cofcallbacks.devices.peaks import peak_of
 from cofcallbacks.recording.batches import Sizes
@@ -80,7 +80,7 @@ class FlopsProbe(Probe):
                 self._count, self.watching = flop_count.FlopCount(), True
         elif self._flops_per_step is not None:
             self._settle(Formula("steps", self._flops_per_step, "the user's flops_per_step"))
-        elif isinstance(given := cast(ModelFlops, job.model_flops()), tuple):
+        elif isinstance(given := job.model_flops(), tuple):
             estimate = Formula(*given)
             share = job.data_ranks / job.ranks  # Ranks that share a batch share its work.
             self.recorder.counter.counts_packed_pairs = estimate.unpacks
@@ -185,7 +185,7 @@ class FlopsProbe(Probe):
             return {}
         per, flops = mean
         counted = [step for step in window.steps if per == "steps" or getattr(step, per) is not None]
-        duration_s = sum(sum((step.device_s or step.host_s).values()) for step in counted)
+        duration_s = sum(step.duration_s for step in counted)
         if duration_s <= 0 or 2 * len(counted) < len(window.steps):
             return {}
         units = len(counted) if per == "steps" else sum(getattr(step, per) for step in counted)

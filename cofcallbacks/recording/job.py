@@ -6,6 +6,7 @@ from typing import Any
 
 from cofcallbacks.devices.base import Device
 from cofcallbacks.recording.batches import BatchCounter
+from cofcallbacks.recording.flops_probe import ModelFlops
 from cofcallbacks.recording.scalars import Sink
 
 
@@ -30,8 +31,7 @@ class Job:
     counter: Callable[[Device], BatchCounter] = lambda device: BatchCounter(device, None)
     model: Callable[[], Any] = lambda: None
     optimizers: Callable[[], Sequence[Any]] = tuple
-    # The unit that the model's own estimate is per, and the estimate.
-    model_flops: Callable[[], tuple[str, float] | None] = lambda: None
+    model_flops: Callable[[], ModelFlops] = lambda: None
     # Where the trainer's loggers stand now.
     axis: Callable[[], int] = int
     settings: dict[str, Any] = field(default_factory=dict)

@@ -92,6 +92,7 @@ class RecordWriter:
         self._taken: Counter[str] = Counter()
         self._dropped: Counter[str] = Counter()
         self._has_folders = self._warned = self._is_open = self._is_running = False
+        self._openings = 0
         self._raised: Exception | None = None
         self._lock = threading.Lock()
         self._hurry, self._flushed = threading.Event(), threading.Event()
@@ -100,9 +101,10 @@ class RecordWriter:
         """Also after `close`, to go on with the same files."""
         with self._lock:
             self._is_open = True
+            self._openings += 1
+            self._hurry.clear()
             _lingering.discard(self)
             if not self._is_running:
-                self._hurry.clear()
                 self._thread = threading.Thread(target=self._run, name="cof-writer", daemon=True)
                 self._thread.start()
                 self._is_running = True
@@ -130,11 +132,11 @@ class RecordWriter:
 
     def close(self, wait: bool = True) -> None:
         """Without `wait`, the last rows follow at the next flush, or at exit."""
-        if not wait:
-            _lingering.add(self)
-        self._is_open = False
-        if not wait:
-            return
+        with self._lock:
+            self._is_open = False
+            if not wait:
+                _lingering.add(self)
+                return
         self._hurry.set()
         self._thread.join(_CLOSE_WAIT_S)
         if self._thread.is_alive():
@@ -146,7 +148,9 @@ class RecordWriter:
     def _run(self) -> None:
         tries_left, wait_s = _CLOSING_TRIES, _RETRY_S / 4
         while True:
-            was_open, due_s = self._is_open, time.monotonic() + self._interval_s
+            with self._lock:
+                openings, was_open = self._openings, self._is_open
+            due_s = time.monotonic() + self._interval_s
             self._flush()
             self._flushed.set()
             if self.place is None and self.failure is None:
@@ -157,15 +161,15 @@ class RecordWriter:
                 self._hurry.wait(due_s - time.monotonic())
             elif (self.failure or self.place is None) and (tries_left := tries_left - 1) > 0:
                 time.sleep(_RETRY_S if self.failure else 10 * _RETRY_S)
-            elif self._stop():
+            elif self._stop(openings):
                 return
 
-    def _stop(self) -> bool:
+    def _stop(self, openings: int) -> bool:
         if self.place is None and self.failure is None:
             self._fail(TimeoutError("rank 0 named no folder; it needs our callbacks too"))
         with self._lock:
             # A call may have begun and ended during the last flush.
-            self._is_running = self._is_open or bool(self._rows)
+            self._is_running = self._openings != openings
             if not self._is_running:
                 _lingering.discard(self)
             return not self._is_running
