@@ -138,6 +138,16 @@ def test_a_live_run_may_have_more_rows_than_its_status_knows(format):
     assert (summary["complete"], summary["samples"]) == (True, 80)
 
 
+@both_formats
+@pytest.mark.parametrize("status", ["completed", "unfinished"])
+def test_a_resumed_run_does_not_lack_the_steps_before_it(format, status):
+    folder = write_segment(format=format, row=lambda step: {"step": 500 + step}, step=520, status=status)
+    summary = load_run("cof").summary
+    assert (summary["complete"], summary["steps"], summary["samples"]) == (True, 20, 80)
+    keep_lines(folder / "rank-0/steps.jsonl", slice(10))
+    assert load_run("cof").summary["complete"] is False
+
+
 def test_a_real_record_is_complete_exactly_while_every_table_has_its_rows():
     shutil.copytree(ROOT / "tests/records/format-1/record", "cof")
     assert load_run("cof").summary["complete"] is True

@@ -98,6 +98,11 @@ def test_an_incomplete_record_is_not_shown_as_completed_alone():
     assert '"status incomplete"' in page()
 
 
+def test_calls_that_share_a_segment_are_not_shown_as_one():
+    write_segment(steps=0, manifest={"stage": "predict"}, spans=[{"name": "predict", "duration_s": 3}], calls=500)
+    assert terminal().startswith("cofcallbacks: completed, 3.00 s, predict, 500 calls, 1 rank")
+
+
 def raised(error, after_s, status="failed"):
     return {"status": status, "failure": failure(error, time_s=START_S + after_s)}
 

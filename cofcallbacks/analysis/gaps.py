@@ -35,18 +35,21 @@ class Gaps:
         self.tables.update(tables)
 
 
-def _produced(rows: Rows, status: dict[str, Any]) -> dict[str, int]:
-    if "rows" in status:
-        produced = {name.removesuffix(".jsonl"): count for name, count in status["rows"].items()}
-        return {name: count for name, count in produced.items() if name in (*TABLES, "collective_times")}
+def _produced(rows: Rows, status: dict[str, Any], first_step: int | None, last_step: int | None) -> dict[str, int]:
+    """How many rows of each table a rank must have. A resumed run's steps do not start at 1."""
+    said = status.get("rows", {})
+    produced = {"steps": 0} | {name: count for name, count in said.items() if name in (*TABLES, "collective_times")}
+    if first_step is None:
+        return produced
     # Format 1 has only the step under way. On a device, a running rank's rows wait for their events.
-    return {} if rows.on_device and status["status"] == "unfinished" else {"steps": status["step"] - 1}
+    if "rows" not in status and not (rows.on_device and status["status"] == "unfinished"):
+        produced["steps"] = status["step"] - first_step
+    # A hole in the numbers shows even where the status is older than the rows.
+    return produced | {"steps": max(produced["steps"], 0 if last_step is None else last_step - first_step + 1)}
 
 
-def _check_rank(rows: Rows, rank: int, status: dict[str, Any], last_step: int, gaps: Gaps) -> None:
-    produced = _produced(rows, status)
-    # Steps are numbered from 1, so a hole shows even where the status is older than the rows.
-    produced["steps"] = max(produced.get("steps", 0), last_step)
+def _check_rank(rows: Rows, rank: int, produced: dict[str, int], gaps: Gaps) -> None:
+    status = rows.segment.statuses[rank]
     gaps.steps = max(gaps.steps, produced["steps"])
     short = {table: read for table, count in produced.items() if (read := rows.counts(table).get(rank, 0)) < count}
     of_all = "of its" if "rows" in status else "of at least"
@@ -66,8 +69,9 @@ def _check_rank(rows: Rows, rank: int, status: dict[str, Any], last_step: int, g
 
 def find_gaps(rows: Rows) -> Gaps:
     segment = rows.segment
-    last_steps = rows.steps.groupby("rank")["step"].max()
-    gaps = Gaps(steps=int(max(last_steps, default=0)))
+    last_steps: dict[Any, int] = rows.steps.groupby("rank")["step"].max().to_dict()
+    first_step = int(rows.steps["step"].min()) if last_steps else None
+    gaps = Gaps(steps=0 if first_step is None else max(last_steps.values()) - first_step + 1)
     for name in segment.damaged:
         gaps.add(f"{name} is damaged")
     if not segment.manifest and not any(name.startswith("manifest") for name in segment.damaged):
@@ -79,5 +83,5 @@ def find_gaps(rows: Rows) -> Gaps:
         else:
             gaps.add(f"there is nothing from rank {named}")
     for rank, status in segment.statuses.items():
-        _check_rank(rows, rank, status, int(last_steps.get(rank, 0)), gaps)
+        _check_rank(rows, rank, _produced(rows, status, first_step, last_steps.get(rank)), gaps)
     return gaps

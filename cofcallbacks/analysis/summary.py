@@ -27,6 +27,7 @@ def summarise(rows: Rows, segments: int, with_findings: bool = True) -> dict[str
         "segment": segment.number,
         "framework": manifest.get("framework"),
         "stage": manifest.get("stage"),
+        "calls": rows.fact("calls") or 1,
         "ranks": segment.ranks,
         "missing_ranks": segment.missing_ranks,
         "clock": manifest.get("clock", "host"),

@@ -32,6 +32,7 @@ def headline(summary: Summary) -> str:
         parts += (
             [plural(summary["steps"], "step")] if summary["stage"] == "fit" else [summary["stage"] or "no manifest"]
         )
+        parts += [plural(summary["calls"], "call")] if summary["calls"] > 1 else []
         parts += [plural(summary["ranks"], "rank"), f"{summary['clock']} clock"]
     if summary["wall_s"] is not None:
         parts.insert(1, duration(summary["wall_s"]))

@@ -29,9 +29,9 @@ class Segment:
 
     @property
     def trained(self) -> bool:
-        """A rank past its first step has trained, even where its rows are lost."""
-        past_the_first = any(status["step"] > 1 for status in self.statuses.values())
-        return past_the_first or any(self.path.glob(f"rank-*/{paths.table_file(Path(), 'steps')}"))
+        """Even where the steps' rows are lost."""
+        had_steps = any(status.get("rows", {}).get("steps") for status in self.statuses.values())
+        return had_steps or any(self.path.glob(f"rank-*/{paths.table_file(Path(), 'steps')}"))
 
     @property
     def missing_ranks(self) -> list[int]:
