@@ -1,14 +1,17 @@
 """What is said of a run is about what the user ran: the latest failure, its cause, and all of its time."""
 
 import json
+import signal
+import socket
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 from pytest import approx
 from rich.console import Console
 from support import planted
-from support.commands import SCRIPT, cof, run, torchrun
+from support.commands import SCRIPT, cof, run
 from support.written import START_S, change, failure, write_segment
 
 from cofcallbacks import CofTimer, load_run
@@ -122,7 +125,8 @@ def silent(after_s):
         ([raised(RESET, 2), raised("KeyError", 3)], 1, "KeyError"),
         ([raised("ConnectionResetError: Connection reset by peer", 2), silent(1.8)], 0, "ConnectionResetError"),
         ([raised("KeyboardInterrupt", 2, "interrupted"), silent(1.8)], 0, "KeyboardInterrupt"),
-        ([raised(RESET, 2), silent(100)], 0, RESET),
+        ([raised(RESET, 2), silent(100)], 0, "Connection reset"),
+        ([{"status": "failed"}, silent(1.8)], None, "Rank 0 raised an error, whose text was not recorded"),
     ],
 )
 def test_the_rank_that_went_first_is_named(ranks, blamed, text):
@@ -135,10 +139,18 @@ def test_the_rank_that_went_first_is_named(ranks, blamed, text):
 
 @pytest.mark.slow
 def test_a_rank_that_is_really_killed_is_named():
-    """Lightning survives torchrun's SIGTERM until the step ends, so rank 0 always meets the closed connection."""
+    """No launcher, whose SIGTERM would race with rank 0's error."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        job = {"MASTER_PORT": str(free.getsockname()[1]), "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
     options = json.dumps({"strategy": "ddp", "devices": 2, "batches": 60})
-    job = ("--callbacks", "CofTimer", "--forward_s", 0.1, "--steps", 30, "--options", options)
-    run(*torchrun(2), SCRIPT[1], "lightning", *job, "--fault", "SIGKILL", "forward", 15, 1, status=1)
+    command = (*SCRIPT, "lightning", "--callbacks", "CofTimer", "--forward_s", 0.1, "--steps", 30, "--options", options)
+
+    def start(rank):
+        env = job | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+        return run(*command, "--fault", "SIGKILL", "forward", 15, 1, env=env, status=None).returncode
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(start, range(2))) == [1, -signal.SIGKILL]
     assert terminal(".").startswith("Failed on rank 1")
 
 

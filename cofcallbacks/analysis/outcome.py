@@ -72,6 +72,10 @@ def failure_of(segment: Segment) -> Failure | None:
     """The first rank to fail. The others only lose their connection to it, or are stopped by the launcher."""
     failures = {rank: status["failure"] for rank, status in segment.statuses.items() if "failure" in status}
     if not failures:
+        # A signal can cut a rank short while it words its error.
+        if mute := [rank for rank, status in segment.statuses.items() if status["status"] in ("failed", "oom")]:
+            lost = f"Rank {mute[0]} raised an error, whose text was not recorded. Look in the job's own output"
+            return _silent_failure(segment, [mute[0], *_first_silent(segment)], lost)
         error = segment.launcher.get("error")
         return _silent_failure(segment, _first_silent(segment), error) if error else None
     in_order = sorted(failures, key=lambda rank: failures[rank]["time_s"])
