@@ -1,7 +1,6 @@
-"""Counting on a real CUDA device. With COF_TEST_DEVICE=cpu the same bodies run on the CPU, as far as they can."""
+"""Counting on the simulated GPU, and on the real one where there is one."""
 
 import contextlib
-import os
 
 import pytest
 import torch
@@ -12,13 +11,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from cofcallbacks import CofTimer, load_run
-from cofcallbacks.devices.cuda import device_for
 from cofcallbacks.recording.batch_texts import Conventions
 from cofcallbacks.recording.batches import BatchCounter
-
-KIND = os.environ.get("COF_TEST_DEVICE", "cuda")
-ON_GPU = KIND == "cuda"
-pytestmark = [pytest.mark.gpu] if ON_GPU else []
 
 IDS = [[5, 6, 0, 0], [5, 6, 7, 0]]
 PACKED, POSITIONS = [[5, 6, 7, 5, 6, 0, 0, 0]], [[0, 1, 2, 0, 1, 0, 1, 2]]
@@ -39,24 +33,17 @@ BATCHES = {
 
 
 @contextlib.contextmanager
-def never_waiting():
+def never_waiting(gpu):
     """The host must get through while the device is still busy with earlier work."""
-    if not ON_GPU:
-        yield
-        return
-    torch.cuda._sleep(1_000_000_000)
-    busy = torch.cuda.Event()
+    gpu.busy(0.5)
+    busy = gpu.cuda.Event()
     busy.record()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
+    yield
     assert not busy.query()
-    torch.cuda.synchronize()
+    gpu.cuda.synchronize()
 
 
-def test_no_kind_of_batch_waits_for_the_device():
+def test_no_kind_of_batch_waits_for_the_device(gpu):
     def fail(error):
         raise error
 
@@ -65,20 +52,19 @@ def test_no_kind_of_batch_waits_for_the_device():
         known = Conventions(**known)
         collator = type("DataCollatorWithFlattening", (), {})() if known.never_pads else None
         setup = (known, [DataLoader(range(9), None, collate_fn=collator)])
-        counter = BatchCounter(device_for(torch.device(KIND)), lambda setup=setup: setup)
+        counter = BatchCounter(gpu.device(), lambda setup=setup: setup)
         counter.on_error, counter.counts_packed_pairs = fail, True
-        cases[name] = counter, {key: torch.tensor(value, device=KIND) for key, value in batch.items()}
+        cases[name] = counter, {key: torch.tensor(value, device=gpu.kind) for key, value in batch.items()}
 
     def count_all():
         return {name: counter.count(batch) for name, (counter, batch) in cases.items()}
 
     # The first call of a kernel loads it, and the first pinned memory is allocated. Both may wait, once.
     count_all()
-    if ON_GPU:
-        torch.cuda.synchronize()
-    with never_waiting():
+    gpu.cuda.synchronize()
+    with never_waiting(gpu):
         found = count_all()
-    assert {on_device for _, on_device in found.values()} == {ON_GPU}
+    assert {on_device for _, on_device in found.values()} == {gpu.is_real}
     assert {name: (int(counts[0]), int(counts[1])) for name, (counts, _) in found.items()} == {
         name: expected for name, (*_, expected) in BATCHES.items()
     }
@@ -86,7 +72,7 @@ def test_no_kind_of_batch_waits_for_the_device():
     assert sizes.packed_pairs / sizes.packed_tokens == (9 + 4 + 9) / 8
 
 
-def fit(network, batch, steps=4):
+def fit(gpu, network, batch, steps=4):
     """Trains in bf16 with the FLOPs counted, where `network(batch)` gives the loss."""
 
     class Module(module_class()):
@@ -96,7 +82,7 @@ def fit(network, batch, steps=4):
     module = Module(None)
     module.network = network
     timer = CofTimer(flops_per_step="count", peak_flops=1e15)
-    options = {"accelerator": KIND, "devices": 1, "precision": "bf16-mixed", "limit_val_batches": 0}
+    options = gpu.trainer_options("lightning") | {"precision": "bf16-mixed", "limit_val_batches": 0}
     lightning_trainer([timer], steps, **options).fit(module, DataLoader([batch] * steps, None))
     return load_run(".")
 
@@ -111,15 +97,15 @@ class Loss(nn.Module):
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
-def test_grouped_query_attention_in_a_fused_kernel(checkpointing):
+def test_grouped_query_attention_in_a_fused_kernel(gpu, checkpointing):
     batch, model = texts.full_batch(2, 256), texts.llama("sdpa")
     if checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
-    record = fit(Loss(model.train()), batch)
+    record = fit(gpu, Loss(model.train()), batch)
     assert texts.recorded_flops(record) == approx(texts.torchs_flops(texts.llama(), batch), rel=0.01)
 
 
-def test_inductor_compiles_after_the_count():
+def test_inductor_compiles_after_the_count(gpu):
     torch.compiler.reset()
 
     class Network(nn.Module):
@@ -134,17 +120,17 @@ def test_inductor_compiles_after_the_count():
             return self.layer(batch).relu().sum()
 
     network = Network()
-    record = fit(torch.compile(network, fullgraph=True), torch.ones(16, 64))
+    record = fit(gpu, torch.compile(network, fullgraph=True, backend=gpu.compiler), torch.ones(16, 64))
     assert network.compiled_calls.item() == 3
     assert texts.recorded_flops(record) == approx(2 * 2 * 16 * 64 * 32)
 
 
-def test_flex_attention_stays_fused_while_the_rest_is_counted():
+def test_flex_attention_stays_fused_while_the_rest_is_counted(gpu):
     from torch.nn.attention.flex_attention import flex_attention
 
     torch.compiler.reset()
-    heads, length = 4, 8192 if ON_GPU else 128
-    attend = torch.compile(flex_attention, dynamic=False, backend="inductor" if ON_GPU else "eager")
+    heads, length = 4, 8192 if gpu.is_real else 128
+    attend = torch.compile(flex_attention, dynamic=False, backend=gpu.compiler)
 
     class Network(nn.Module):
         def __init__(self):
@@ -153,17 +139,17 @@ def test_flex_attention_stays_fused_while_the_rest_is_counted():
 
         def forward(self, batch):
             query = self.layer(batch)
-            given = query if ON_GPU else query.detach()  # On a CPU it has no backward pass.
+            given = query if gpu.is_real else query.detach()  # On a CPU it has no backward pass.
             return (query + attend(given, given * 0.5, given * 2)).square().mean()
 
-    if ON_GPU:
+    if gpu.is_real:
         torch.cuda.reset_peak_memory_stats()
         before_bytes = torch.cuda.memory_allocated()
     network = Network()
     weights = network.layer.weight.detach().clone()
-    summary = fit(network, torch.randn(1, heads, length, 64), steps=3).summary
+    summary = fit(gpu, network, torch.randn(1, heads, length, 64), steps=3).summary
     assert (summary["steps"], summary["mfu"], "FlexAttention skips" in summary["unmeasured"]["mfu"]) == (3, None, True)
     assert (network.layer.weight.cpu() - weights).abs().max().item() == approx(0.03, rel=0.2)  # Three steps of Adam.
-    if ON_GPU:
+    if gpu.is_real:
         # The scores alone would take 1 GiB in fp32.
         assert torch.cuda.max_memory_allocated() - before_bytes < 2**29

@@ -12,7 +12,7 @@ from cofcallbacks.errors import InputError, suggest
 from cofcallbacks.schema import STEP_PHASES, TABLES, warmup_steps
 from cofcallbacks.store.reader import Segment
 
-_COUNTS = ("samples", "tokens", "padded_tokens")
+_COUNTS = ("micro_batches", "samples", "tokens", "padded_tokens")
 _TIMES = tuple(f"{name}_s" for name in ("step", *STEP_PHASES))
 _FLAGS = ("epoch_start", "compiled", "profiled")
 _STEP_COLUMNS = ("step", "start_s", *_COUNTS, *_TIMES, "host_step_s", "gc_s", "own_s", *_FLAGS)

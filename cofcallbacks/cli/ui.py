@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from cofcallbacks.cli.options import RunOrSweepPath, SegmentName, segment_choice
+from cofcallbacks.cli.options import RunOrSweepPath, SegmentName, path_and_segment
 
 
 def ui(
@@ -15,7 +15,7 @@ def ui(
     from cofcallbacks.report.server import PanelServer
     from cofcallbacks.sweep.pages import page_of
 
-    choice = segment_choice(segment)
+    path, choice = path_and_segment(path, segment)
     page_of(path, choice)  # A bad path is an error now, not in the browser.
     with PanelServer(port, lambda: page_of(path, choice)) as server:
         print(server.address, flush=True)

@@ -174,8 +174,7 @@ class Recorder:
         completed = outcome["status"] == "completed"
         try:
             if error is not None and not completed:
-                text = failure_text(error, known_secrets([], self.job.named_values()))
-                outcome["failure"] = {"step": step, "phase": phase, "time_s": time.time(), **text}
+                outcome["failure"] = {"step": step, "phase": phase, "time_s": time.time(), **self._text_of(error)}
             if completed:
                 self.loops_ended()
             try:
@@ -197,6 +196,13 @@ class Recorder:
             self.job, self.window = self.job.without_the_trainer(), Window()
             if self._writer:
                 self._writer.close(wait=not (completed and self._is_quick_repeat(timeline.last_s)))
+
+    def _text_of(self, error: BaseException) -> dict[str, Any]:
+        try:
+            return failure_text(error, known_secrets([], self.job.named_values()))
+        except Exception:
+            # Not ours: Lightning's handler of SIGTERM broadcasts, and so raises here once another rank is dead.
+            return failure_text(error, known_secrets([], self.job.named_values()))
 
     def _is_quick_repeat(self, now_s: float) -> bool:
         return self.calls > 1 and now_s - self.timeline.started_s < _QUICK_CALL_S

@@ -25,7 +25,7 @@ def _cycles_per_s():
 
 
 class Real:
-    is_real, kind, cuda = True, "cuda", torch.cuda
+    is_real, kind, compiler, cuda = True, "cuda", "inductor", torch.cuda
     now_s, sleep = staticmethod(time.perf_counter), staticmethod(time.sleep)
     options: ClassVar = {"lightning": {"accelerator": "gpu", "devices": 1}, "transformers": {"use_cpu": False}}
 
@@ -34,6 +34,9 @@ class Real:
         _cycles_per_s()
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
+
+    def device(self):
+        return CudaDevice(0)
 
     def busy(self, device_s):
         torch.cuda._sleep(int(device_s * _cycles_per_s()))
@@ -46,7 +49,7 @@ class Real:
         module.register_buffer("ballast", self.allocate(size_bytes), persistent=False)
 
     def loop(self, *callbacks, **job):
-        return Loop(*callbacks, device=CudaDevice(0), tensor_kind="cuda", **job)
+        return Loop(*callbacks, device=self.device(), tensor_kind="cuda", **job)
 
     def trainer_options(self, framework):
         return self.options[framework]
@@ -62,7 +65,7 @@ class _Block:
 class Simulated:
     """Real trainers run on the CPU, and do to the simulated GPU what they would do to a real one."""
 
-    is_real, kind = False, "cpu"
+    is_real, kind, compiler = False, "cpu", "eager"
     options: ClassVar = {"lightning": {}, "transformers": {}}
 
     def __init__(self, monkeypatch, gpu=None):
@@ -71,6 +74,9 @@ class Simulated:
         self._weights = []
         for adapter in ("lightning_job", "hf_job"):
             monkeypatch.setattr(f"cofcallbacks.callbacks.{adapter}.device_for", lambda device: self.cuda.device())
+
+    def device(self):
+        return self.cuda.device()
 
     def busy(self, device_s):
         self.cuda.launch(device_s, 0.0001)
@@ -88,7 +94,7 @@ class Simulated:
         self._weights.append(self.allocate(size_bytes))
 
     def loop(self, *callbacks, **job):
-        return Loop(*callbacks, device=self.cuda.device(), **job)
+        return Loop(*callbacks, device=self.device(), **job)
 
     def trainer_options(self, framework):
         if framework == "transformers":
