@@ -140,6 +140,24 @@ def test_tasks_that_train_apart_have_failed():
     assert "2 Slurm tasks did not train together" in run(*SWEEP, status=1).stderr
 
 
+def test_stale_and_disturbed_runs_are_submitted_again():
+    Path("model.py").write_text("WIDTH = 1")
+    recording("import model", {"mode": "a"})
+    run(*SWEEP)
+    Path("model.py").write_text("WIDTH = 22")
+    run(*SWEEP)
+    result = run_dir("a") / "result.json"
+    write_json(result, json.loads(result.read_text()) | {"lost_share": 0.99})
+    run(*SWEEP, "--retry-failed", "--busy-limit", "0.98")
+    assert (modes(), statuses(), summary()[0]["disturbed"]) == (["a"] * 3, {"a": "completed"}, "False")
+
+
+def test_a_cofrun_templates_credentials_stay_out_of_submitits_files():
+    Path("t.sh").write_text('export HF_TOKEN=open-sesame\n%BS\necho "$HF_TOKEN $_BS" > seen')
+    run(COF_SWEEP, "-f", write_json("c.json", [{"BS": 8}]), "-T", "t.sh", "--executor", "slurm")
+    assert (Path("seen").read_text(), files_holding("cof_sweeps", "sesame")) == ("open-sesame 8\n", [])
+
+
 def test_what_slurm_refuses_is_one_message():
     grid({"mode": "a"}, slurm={"partition": "nowhere"})
     done = run(*SWEEP, status=1)

@@ -121,7 +121,7 @@ def test_ids_ignore_credentials_and_outputs_but_keep_configurations_apart():
     def ids(secret):
         write("t.sh", f"export HF_TOKEN={secret}\n%API_KEY\n")
         write("dump.py", secret)
-        write("job.py", "")
+        write("job.py", f"login('hf_{(secret[0] + 'aB') * 11}x')")
         keys = [secret, secret + "2"]
         command = ["${interpreter}", "job.py", "--dump", "dump.py", "${args}"]
         by_grid = plan_grid(Path(write_json("grid.json", {"command": command, "parameters": {"api_key": keys}})))
@@ -130,6 +130,14 @@ def test_ids_ignore_credentials_and_outputs_but_keep_configurations_apart():
 
     assert len(ids("first-sesame")) == 4
     assert ids("first-sesame") == ids("second-sesame")
+
+
+def test_an_edit_of_code_that_only_speaks_of_tokens_changes_the_id():
+    def first_id(index):
+        write("job.py", f"token = words[{index}]")
+        return plan_grid(Path(grid({"mode": "a"}))).runs[0].id
+
+    assert first_id(0) != first_id(1)
 
 
 def test_a_data_set_of_small_files_is_not_listed_whole():

@@ -125,8 +125,8 @@ class _Sweep:
         disturbed = []
         with contextlib.closing(ending):
             for spec in ending:
-                result = results.of_run(spec.id)
-                results.write_hparams(spec.configuration, spec.id, result)
+                result = results.of_run(spec.id, latest=True)
+                results.write_hparams(spec.configuration, spec.id, results.of_run(spec.id))
                 folder.append_history(self._output, spec, result["status"])
                 progress.ended(spec, self._run_dir(spec), result)
                 if self._options.fail_fast and result["status"] in folder.FAILURES:

@@ -38,10 +38,10 @@ class Results:
         self._looked: dict[str, Any] = manifest.get("looked", {})
         self._figures: dict[tuple[str, float], dict[str, Any]] = {}
 
-    def of_run(self, run_id: str) -> dict[str, Any]:
-        """The run's result, with `figures` and `logged` if it completed."""
+    def of_run(self, run_id: str, latest: bool = False) -> dict[str, Any]:
+        """The run's result, with `figures` and `logged` if it completed. `latest`: even if a quieter start counts."""
         run = folder.run_dir(self.output, run_id)
-        result = folder.read_result(run)
+        result = folder.read_attempt(run) if latest else folder.read_result(run)
         if result["status"] != "completed":
             return result
         key = (run_id, result["ended_s"])

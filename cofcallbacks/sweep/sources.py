@@ -19,7 +19,9 @@ OUR_SITE = "${site}"
 _CODE = (".py", ".so", ".cu", ".cpp")
 _CACHES = (".cache", ".git", ".triton", "torchinductor_")
 _CONFIG_BYTES_MOST = MIB
-_LONG_WORD = re.compile(r"[\w.-]{20,}")
+# Names in small letters are most of a file's long words, and no token looks like that.
+_LONG_WORD = re.compile(r"(?<![\w.-])(?![a-z_.]+(?![\w.-]))[\w.-]{20,}")
+_ENTRY = re.compile(r"(\w+) (\d+) (/.+)", re.DOTALL)
 _SEPARATORS = re.compile(r"""[\s=,@;'"\[\]()]+""")
 
 
@@ -91,7 +93,7 @@ class _Site:
             for name, (_, info) in self._installed.items():
                 with contextlib.suppress(OSError):
                     record = (info / "RECORD").read_text("utf-8", "replace")
-                    self._listed[name] = set(re.findall(r"\n(\w+)", "\n" + record))
+                    self._listed[name] = set(re.findall(r"\n(\w+)[/.]", "\n" + record))
         return {name: self._installed[name][0] for name, modules in self._listed.items() if module in modules}
 
 
@@ -138,8 +140,8 @@ class SourceLog:
                 file.seek(self._read_bytes.get(entries, 0))
                 *whole, unfinished = file.read().split(b"\0")
                 self._read_bytes[entries] = file.tell() - len(unfinished)
-            for entry in filter(None, whole):
-                kind, changed_ns, path = os.fsdecode(entry).split(" ", 2)
+            for entry in filter(None, (_ENTRY.fullmatch(os.fsdecode(entry)) for entry in whole)):
+                kind, changed_ns, path = entry.groups()
                 if (kind, Path(path)) not in self._taken:
                     self._taken.add((kind, Path(path)))
                     self._take(kind, int(changed_ns), Path(path))
@@ -166,7 +168,7 @@ class SourceLog:
             self.poll()
         shutil.rmtree(self._lists, ignore_errors=True)
         for file, before_ns in self._named.items():
-            if _changed_ns(file) == before_ns or not (name := self._name(file)):
+            if _changed_ns(file) in (0, before_ns) or file.is_dir() or not (name := self._name(file)):
                 continue
             if not before_ns:
                 self._sources["written"].append(name)
