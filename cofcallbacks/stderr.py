@@ -25,11 +25,15 @@ def write(text: str) -> None:
             raw.write(text.encode(stream.encoding, "backslashreplace"))
 
 
-def aside(speak: Callable[[], None], wait_s: float = _WAIT_S) -> None:
+def say(text: str) -> None:
+    _aside(lambda: write(text))
+
+
+def _aside(speak: Callable[[], None]) -> None:
     """Call `speak` on another thread. Waiting a little keeps our lines in order with the script's."""
 
     def guarded() -> None:
-        with contextlib.suppress(Exception, SystemExit):
+        with contextlib.suppress(Exception):
             speak()
 
     _stuck[:] = [thread for thread in _stuck if thread.is_alive()]
@@ -39,7 +43,7 @@ def aside(speak: Callable[[], None], wait_s: float = _WAIT_S) -> None:
     except RuntimeError:  # The interpreter is shutting down, or is out of threads.
         guarded()
         return
-    thread.join(0 if _stuck else wait_s)
+    thread.join(0 if _stuck else _WAIT_S)
     _stuck.append(thread)
 
 
@@ -52,4 +56,4 @@ class Log:
     def warning(self, template: str, *values: Any) -> None:
         text, logger = template % values if values else template, self._logger
         if logger.isEnabledFor(logging.WARNING):
-            aside(lambda: logger.warning(text) if logger.hasHandlers() else write(f"{text}\n"))
+            _aside(lambda: logger.warning(text) if logger.hasHandlers() else write(f"{text}\n"))

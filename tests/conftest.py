@@ -9,6 +9,7 @@ from hypothesis import settings
 
 os.environ.update(
     COF_STRICT="1",
+    COF_SWEEP_BUSY_LIMIT="1",  # Tests run side by side, which a sweep would take for a disturbance.
     OMP_NUM_THREADS="1",
     MLFLOW_DISABLE_TELEMETRY="true",
     MLFLOW_ALLOW_FILE_STORE="true",

@@ -77,6 +77,7 @@ def fit(gpu, network, batch, steps=4):
 
     class Module(module_class()):
         def training_step(self, batch, batch_idx):
+            gpu.busy(0.001)
             return self.network(batch)
 
     module = Module(None)

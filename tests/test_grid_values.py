@@ -252,7 +252,6 @@ def test_the_parser_is_found_in_the_modules_that_the_script_imports(files, start
     assert plan_grid(Path("grid.json")).runs[0].command[1:] == [*start, *expected]
 
 
-@pytest.mark.xfail(reason="plan_grid does not give command.build the grid's folder")
 def test_the_script_is_looked_for_beside_the_grid():
     grid = {"program": "train.py", "parameters": {"layers": [[1, 2]]}}
     write({"train.py": CLI, "there/train.py": LAYERS, "there/grid.json": json.dumps(grid)})

@@ -43,11 +43,10 @@ def stuck():
 def closed():
     sys.stderr.close()
 
-import warnings, lightning, cofcallbacks.callbacks.driver as driver
+import warnings, lightning
 warnings.simplefilter("ignore")
 logging.disable(logging.INFO)
 for framework, mishap in (("lightning", gone), ("transformers", gone), ("lightning", stuck), ("lightning", closed)):
-    driver._TABLE_WAIT_S = 0.5 if mishap is stuck else 60
     faulty = CofTimer(count_samples=lambda batch: 1 / 0)
     train(framework, [faulty, CofMem()], Plant(actions={"data": lambda call: call == 1 and mishap()}))
     if mishap is not stuck:
@@ -56,7 +55,7 @@ for framework, mishap in (("lightning", gone), ("transformers", gone), ("lightni
 """)
     env = {name: value for name, value in os.environ.items() if name != "COF_STRICT"}
     env["PYTHONPATH"] = os.pathsep.join([str(ROOT / "tests"), env.get("PYTHONPATH", "")])
-    done = subprocess.run([sys.executable, "train.py"], env=env, capture_output=True, text=True, timeout=300)
+    done = subprocess.run([sys.executable, "train.py"], env=env, capture_output=True, text=True, timeout=120)
     assert (done.stdout.splitlines().count("saved"), done.returncode) == (4, 0), done.stderr
 
 

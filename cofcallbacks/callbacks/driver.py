@@ -10,9 +10,6 @@ from cofcallbacks.patching import Patches
 from cofcallbacks.recording.recorder import Recorder
 from cofcallbacks.store.writer import Place
 
-# The table reads the record back, and the disk may hang by now.
-_TABLE_WAIT_S = 30.0
-
 
 class Driver:
     def __init__(self, recorder: Recorder) -> None:
@@ -56,17 +53,11 @@ class Driver:
         did_nothing = recorder.job.stage == "fit" and "trained" not in recorder.facts
         if recorder.job.rank != 0 or place is None or did_nothing or recorder.calls > 1:
             return
-        faults: list[Exception] = []
-
-        def speak() -> None:
-            try:
-                stderr.write(_ending(recorder, place))
-            except Exception as error:
-                faults.append(error)
-
-        stderr.aside(speak, _TABLE_WAIT_S)
-        if faults:
-            give_up("the closing table", faults[0])
+        try:
+            # Made here, where the disk has just answered: a thread that is inside DuckDB at exit aborts the process.
+            stderr.say(_ending(recorder, place))
+        except Exception as error:
+            give_up("the closing table", error)
 
 
 def _ending(recorder: Recorder, place: Place) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from cofcallbacks.errors import log, suggest
-from cofcallbacks.masking import is_credential
+from cofcallbacks.masking import is_credential, mask
 from cofcallbacks.sweep.arguments import as_text as as_text
 from cofcallbacks.sweep.arguments import for_argparse, for_hydra, for_jsonargparse
 from cofcallbacks.sweep.axes import Configuration
@@ -114,7 +114,10 @@ def variables(template: Sequence[str]) -> dict[str, str]:
     names = (
         macro.removeprefix("envvar:") for item in template for macro in _macros(item) if macro.startswith("envvar:")
     )
-    return {f"${name}": os.environ.get(name, "") for name in names if not is_credential(name)}
+    values = {name: os.environ.get(name, "") for name in names}
+    return {
+        f"${name}": value for name, value in values.items() if not is_credential(name) and mask(value, name) == value
+    }
 
 
 def check(template: Sequence[str], names: Collection[str], has_program: bool, problems: Problems) -> None:
@@ -133,9 +136,7 @@ def check(template: Sequence[str], names: Collection[str], has_program: bool, pr
             problems.add("command", f"it never passes {name!r}. Add ${{args}} or ${{params.{name}}}.")
 
 
-def build(
-    template: Sequence[str], program: str | None, configuration: Configuration, folder: Path = Path()
-) -> list[str]:
+def build(template: Sequence[str], program: str | None, configuration: Configuration, folder: Path) -> list[str]:
     """`folder` is where the command starts."""
     words = {"interpreter": sys.executable, "program": program or "", "env": "/usr/bin/env"}
     script = _script(tuple(item.replace("${program}", program or "") for item in template), folder.absolute())

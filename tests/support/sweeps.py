@@ -2,15 +2,11 @@
 
 import csv
 import json
-import os
 from pathlib import Path
 
 import psutil
 
 from support.commands import ROOT, write_json
-
-# However busy this machine is, no run counts as disturbed, except in the tests of that.
-os.environ["COF_SWEEP_BUSY_LIMIT"] = "1"
 
 PROGRAM = """
 import json, os, signal, subprocess, sys, time
