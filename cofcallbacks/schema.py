@@ -1,6 +1,6 @@
 """The record's vocabulary: phases, statuses, tables and the format version."""
 
-VERSION = "0.1.0"
+VERSION = "0.2.0"
 FORMAT = 2
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
