@@ -25,7 +25,13 @@ def _attach(module: ModuleType) -> None:
 
         attach_to(module)
     except Exception as error:
-        print(f"cofcallbacks: {sys.executable} is not recorded ({error}). Is it installed there?", file=sys.stderr)
+        import contextlib
+
+        # Our own way to print is in the package that could not be imported.
+        with contextlib.suppress(OSError):
+            os.write(
+                2, os.fsencode(f"cofcallbacks: {sys.executable} is not recorded ({error}). Is it installed there?\n")
+            )
 
 
 class _AfterImport:
