@@ -139,7 +139,7 @@ class CofComm(CofCallback):
 
     Args:
         durations: Profile a few steps, as `CofProfiler()` does, to time their collectives. By default only on the
-            CPU, since a profiler slows the rest of a run on a GPU.
+            CPU, since a profiler can slow the rest of a run on a GPU.
         device: Another clock or a simulated GPU, for tests.
     """
 

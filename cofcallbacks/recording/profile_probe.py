@@ -24,7 +24,7 @@ from cofcallbacks.store.trace_tables import collective_rows, gpu_activity, kerne
 from cofcallbacks.store.writer import Place
 
 _USERS_OWN = "the script has a profiler of its own, and torch runs only one at a time"
-_NOT_BY_DEFAULT = "a profiler slows the rest of a GPU's run; for durations, pass CofComm(durations=True)"
+_NOT_BY_DEFAULT = "a profiler can slow the rest of a GPU's run; for durations, pass CofComm(durations=True)"
 _PHASE_TRACK = "cofcallbacks"
 
 
