@@ -214,6 +214,15 @@ def test_a_loop_of_predictions_is_one_segment_and_one_line(framework, capsys):
         assert load_run(".").summary["failure"]["phase"] == "predict"
 
 
+def test_models_that_take_turns_to_predict_leave_few_files_beside_a_tensorboard_logger():
+    trainer = lightning_trainer([CofTimer(), CofMem()], logger=True)
+    modules = [module_class()(Plant()), type("Other", (module_class(),), {})(Plant())]
+    for module in modules * 20:
+        trainer.predict(module, loader(None, 1))
+    assert sorted(path.name for path in Path().rglob("segment-*")) == ["segment-1", "segment-2"]
+    assert len(list(Path().rglob("events.out.*"))) <= 2
+
+
 def test_a_repeated_call_measures_only_its_own_energy(nvml):
     import time
 
@@ -243,22 +252,27 @@ def test_cof_disable_switches_everything_off(framework, monkeypatch, capsys):
 @pytest.mark.trainer
 def test_push_to_hub_uploads_nothing_of_the_record(monkeypatch):
     import transformers
-    from huggingface_hub.utils import filter_repo_objects
+    from huggingface_hub import HfApi
 
-    uploaded = []
+    uploaded, choose_files = [], HfApi._prepare_upload_folder_additions
 
-    def upload_folder(*client, folder_path, ignore_patterns, **options):
-        files = [str(path.relative_to(folder_path)) for path in Path(folder_path).rglob("*") if path.is_file()]
-        uploaded.extend(filter_repo_objects(files, ignore_patterns=ignore_patterns))
+    def stop_before_the_network(*args, **kwargs):
+        uploaded.extend(file.path_in_repo for file in choose_files(*args, **kwargs))
+        raise ConnectionAbortedError
 
-    monkeypatch.setattr(transformers.trainer, "upload_folder", upload_folder, raising=False)
-    monkeypatch.setattr("huggingface_hub.HfApi.upload_folder", upload_folder)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(HfApi, "_prepare_upload_folder_additions", stop_before_the_network)
     monkeypatch.setattr(transformers.Trainer, "create_model_card", lambda *args, **kwargs: None)
+    train("transformers", [CofTimer()], output_dir="out/first_stage")
+    with monkeypatch.context() as as_under_cof_run:
+        as_under_cof_run.setenv("COF_RUN_DIR", "out/cof_runs/today")
+        train("transformers", [CofTimer()], output_dir="out")
     trainer, _ = train("transformers", [CofTimer(), CofMem()], output_dir="out")
     trainer.hub_model_id = "nobody/nothing"
-    trainer.push_to_hub()
+    with pytest.raises(ConnectionAbortedError):
+        trainer.push_to_hub()
     assert sorted(uploaded) == ["model.safetensors", "training_args.bin"]
-    assert load_run("out").path.name == "_cof"
+    assert load_run("out/_cof").summary["steps"] == 6
 
 
 @pytest.mark.trainer

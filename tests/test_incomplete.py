@@ -168,3 +168,11 @@ def test_a_real_record_is_complete_exactly_while_every_table_has_its_rows():
             assert summary[key] in (None, approx(expected[key], rel=1e-4))
 
     check()
+
+
+def test_steps_of_another_job_in_the_same_file():
+    steps = write_segment() / "rank-0" / "steps.jsonl"
+    steps.write_text(steps.read_text() * 2)
+    summary = load_run("cof").summary
+    assert (summary["complete"], summary["samples"]) == (False, None)
+    assert summary["unmeasured"]["rows"].endswith("so some are not its own")

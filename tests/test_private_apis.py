@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from packaging.version import Version
 from support import planted
 from support.planted import Plant, train
 
@@ -79,6 +80,8 @@ def test_transformers_call_stack_and_methods():
     assert seen["train"] == (trainer, True, None)
     assert (*seen["evaluate"][:2], seen["evaluate"][2].method) == (trainer, False, "evaluate")
     assert callable(getattr(trainer, hf_private.SAVE_CHECKPOINT))
+    has_epochs = Version(transformers.__version__) >= Version("5.3")
+    assert [hasattr(trainer, name) for name in hf_private.LOOPS] == [has_epochs, True]
     assert list(inspect.signature(trainer.get_batch_samples).parameters)[:2] == ["epoch_iterator", "num_batches"]
     assert type(trainer.callback_handler) is transformers.trainer_callback.CallbackHandler
 

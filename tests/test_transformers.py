@@ -94,8 +94,25 @@ def test_torch_compile_with_a_full_graph():
     assert (steps["backward_s"] > 0).all()
 
 
+@pytest.fixture
+def no_guard_around_the_epoch(monkeypatch):
+    """As before transformers 5.3."""
+    monkeypatch.setattr("cofcallbacks.callbacks.hf_private.LOOPS", ())
+
+
+@pytest.mark.parametrize("phase", ["optimizer", "validation"])
+def test_an_error_outside_the_passes_is_recorded_at_once(phase):
+    if phase == "optimizer" and not hasattr(transformers.Trainer, "_run_epoch"):
+        pytest.skip("before 5.3, transformers has no method around the update")
+    oom = fails_at(1, lambda: RuntimeError("CUDA out of memory. Tried to allocate 2 GiB"))
+    with pytest.raises(RuntimeError):
+        train("transformers", [CofTimer()], Plant(actions={phase: oom}), validate_every=1)
+    summary = load_run(".").summary
+    assert (summary["status"], summary["failure"]["step"], summary["failure"]["phase"]) == ("oom", 1, phase)
+
+
 @pytest.mark.parametrize("next_call", ["train", "evaluate"])
-def test_a_caught_error_is_closed_at_the_next_call(next_call):
+def test_a_caught_error_is_closed_at_the_next_call(next_call, no_guard_around_the_epoch):
     trainer = hf_trainer([CofTimer()], Plant(actions={"optimizer": fails_at(3, ZeroDivisionError)}), 5, 5)
     with pytest.raises(ZeroDivisionError):
         trainer.train()
@@ -109,7 +126,7 @@ def test_a_caught_error_is_closed_at_the_next_call(next_call):
     assert load_run(".", 2).summary["status"] == "completed"
 
 
-def test_an_abandoned_run_does_not_keep_the_model_alive():
+def test_an_abandoned_run_does_not_keep_the_model_alive(no_guard_around_the_epoch):
     callbacks = [CofTimer(), CofMem()]
     trainer = hf_trainer(callbacks, Plant(actions={"optimizer": fails_at(1, ZeroDivisionError)}), 5, 5)
     model = weakref.ref(trainer.model)

@@ -55,6 +55,10 @@ def _check_rank(rows: Rows, rank: int, produced: dict[str, int], gaps: Gaps) -> 
     of_all = "of its" if "rows" in status else "of at least"
     for table, read in short.items():
         gaps.add(f"rank {rank} has {read:,} {of_all} {produced[table]:,} rows of {table}", table)
+    # As when a second job was started in the deleted folder of one that still ran.
+    said, found = status.get("rows", {}).get("steps"), rows.counts("steps").get(rank, 0)
+    if said is not None and status["status"] != "unfinished" and found > said:
+        gaps.add(f"rank {rank} made {said:,} rows of steps and has {found:,}, so some are not its own", *TABLES)
     if "recording" in status.get("unmeasured", {}):
         gaps.add(f"the recording of rank {rank} was {status['unmeasured']['recording']}", *TABLES)
     if "rows" in status or short:

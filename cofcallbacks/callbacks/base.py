@@ -1,8 +1,11 @@
 """The hooks that all our callbacks share. The first of them on a trainer starts one recording for all."""
 
+import atexit
 import os
+import sys
 import time
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from cofcallbacks.callbacks import hf_private
@@ -20,6 +23,9 @@ if TYPE_CHECKING:
 
 SomeDriver = TypeVar("SomeDriver", bound="Driver")
 
+# As for an ensemble, whose models take turns to predict.
+_RECORDINGS_KEPT_MOST = 16
+
 # Lightning skips a hook that is not callable. Calling even an empty one costs 2 µs at every step.
 _UNUSED_HOOKS = dict.fromkeys(
     ("on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step", "on_train_batch_end")
@@ -29,7 +35,8 @@ _UNUSED_HOOKS = dict.fromkeys(
 class CofCallback(AnyTrainerCallback):
     """Holds settings only, so it pickles into spawned workers. The modules that need torch load at the first hook."""
 
-    _lightning: "LightningDriver | None" = None
+    # By the trainer's id: a hook may hand the same callbacks to a trainer of its own.
+    _lightning: "dict[int, LightningDriver] | None" = None
     _evaluation: hf_private.Evaluation | None = None
     # Since the last training: each kind of evaluation's recording, which the next call of that kind goes on with.
     _recordings: "dict[tuple[Any, ...], Recorder] | None" = None
@@ -51,23 +58,35 @@ class CofCallback(AnyTrainerCallback):
     def setup(self, trainer: Any, pl_module: Any, stage: Any) -> None:
         if type(self).__module__.startswith("cofcallbacks."):  # A user's subclass may want them.
             self.__dict__ = _UNUSED_HOOKS | vars(self)
-        if _ours(trainer.callbacks)[0] is self and self._lightning is None and not is_disabled():
-            from cofcallbacks.callbacks import lightning, lightning_job
+        if _ours(trainer.callbacks)[0] is not self or is_disabled():
+            return
+        if (running := (self._lightning or {}).get(id(trainer))) and running.active:
+            running.inner_calls += 1
+            return
+        from cofcallbacks.callbacks import lightning, lightning_job
 
-            name = getattr(stage, "value", stage)
-            self._lightning = _start(
-                lightning.LightningDriver, trainer, trainer.callbacks, lambda: lightning_job.describe_job(trainer, name)
-            )
-            if self._lightning:
-                self._lightning.mark(self._lightning.take_batches_from, self)
+        describe_job = partial(lightning_job.describe_job, trainer, getattr(stage, "value", stage))
+        if driver := _start(lightning.LightningDriver, trainer, trainer.callbacks, describe_job):
+            self._lightning = (self._lightning or {}) | {id(trainer): driver}
+            driver.mark(driver.take_batches_from, self)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: Any) -> None:
-        self.on_exception(trainer, pl_module, None)
+        drivers = self._lightning or {}
+        if (driver := drivers.get(id(trainer))) and driver.inner_calls:
+            driver.inner_calls -= 1
+        elif driver:
+            drivers.pop(id(trainer)).end(None)
 
-    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException | None) -> None:
-        driver, self._lightning = self._lightning, None
-        if driver:
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        if driver := (self._lightning or {}).pop(id(trainer), None):
             driver.end(exception)
+        elif _ours(trainer.callbacks)[:1] == [self] and pl_module is not None and not is_disabled():
+            from cofcallbacks.callbacks import lightning_job, unrecorded
+
+            unrecorded.record_failure(lambda: lightning_job.describe_job(trainer, trainer.state.fn.value), exception)
+
+    def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        hf_private.keep_records_off_the_hub()
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._start_in_transformers(None)
@@ -84,6 +103,7 @@ class CofCallback(AnyTrainerCallback):
         from cofcallbacks.callbacks import hf, hf_abandoned, hf_job
 
         try:
+            hf_private.keep_records_off_the_hub()
             trainer = hf_private.calling_trainer()
             callbacks = trainer.callback_handler.callbacks
             if _ours(callbacks)[:1] != [self] or (evaluation and hf_private.is_training(trainer)):
@@ -96,6 +116,19 @@ class CofCallback(AnyTrainerCallback):
         driver = _start(hf.HfDriver, trainer, callbacks, lambda: hf_job.describe_job(trainer, stage), evaluation)
         if driver:
             hf_abandoned.follow(driver, trainer, evaluation)
+
+
+@atexit.register
+def _record_the_last_error() -> None:
+    """transformers has no hook for errors, and none before a call's first batch is done."""
+    error = getattr(sys, "last_value", None)
+    if error is None or is_disabled() or not (call := hf_private.ended_call(error)):
+        return
+    from cofcallbacks.callbacks import hf_job, unrecorded
+
+    trainer, stage = call
+    if unrecorded.ends_the_process(error) and _ours(trainer.callback_handler.callbacks):
+        unrecorded.record_failure(partial(hf_job.describe_job, trainer, stage), error)
 
 
 def _ours(callbacks: Iterable[Any]) -> list[CofCallback]:
@@ -123,7 +156,7 @@ def _record(job: "Job", callbacks: list[CofCallback], first: str, earlier_s: flo
                 probes[probe.name] = probe
     job.device.include(job.gpu_indices)
     recorder = Recorder(job, list(probes.values()), first, earlier_s)
-    others = {other: earlier for other, earlier in kept.items() if other[0] != job.stage}
+    others = dict(list(kept.items())[1 - _RECORDINGS_KEPT_MOST :])
     lead._recordings = None if job.stage == "fit" else others | {key: recorder}
     return recorder
 

@@ -40,6 +40,9 @@ class HfDriver(Driver):
         self._wrap(trainer, "evaluate", partial(self._span, VALIDATION))
         self._wrap(trainer, "predict", partial(self._span, PREDICT))
         self._wrap(trainer, private.SAVE_CHECKPOINT, partial(self._span, CHECKPOINT))
+        for name in private.LOOPS:
+            if hasattr(trainer, name):
+                self._wrap(trainer, name, self._loop)
         # On the handler, not in our own hooks, so that the other callbacks' time is `other` in any order.
         self._wrap(handler, "on_epoch_begin", self._epoch_began)
         self._wrap(handler, "on_pre_optimizer_step", self._update)
@@ -62,6 +65,13 @@ class HfDriver(Driver):
     def _failed(self, error: BaseException) -> None:
         if self.active:
             self.close(error)
+
+    def _loop(self, loop: Method, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return loop(*args, **kwargs)
+        except BaseException as error:
+            self._failed(error)
+            raise
 
     def _fetch(self, get_batch_samples: Method, batches: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
         try:

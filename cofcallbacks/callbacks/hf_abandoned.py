@@ -1,7 +1,7 @@
 """Closes the segments that transformers left open.
 
-An error in a step passes through our wrappers, which close the segment at once. One raised elsewhere, such as in a
-callback or an evaluation, passes nothing of ours. Its segment is closed at any Trainer's next call, or at exit.
+An error in an epoch passes through our wrappers, which close the segment at once. One raised elsewhere, such as in a
+stand-alone evaluation, passes nothing of ours. Its segment is closed at any Trainer's next call, or at exit.
 """
 
 import atexit
@@ -45,7 +45,7 @@ class _Call:
         return private.is_training(self.trainer())
 
     def close(self) -> None:
-        errors = (e for e in _recent_errors() if id(e) not in self._older_errors and private.ended_a_call(e))
+        errors = (e for e in _recent_errors() if id(e) not in self._older_errors and private.ended_call(e))
         error = next(errors, CofError("the Trainer stopped early, on an error that the script caught"))
         if driver := self._driver():
             driver.close(error, abandoned=True)

@@ -12,6 +12,9 @@ from typing import Any, NamedTuple
 from cofcallbacks.errors import Unavailable
 
 SAVE_CHECKPOINT = "_save_checkpoint"
+# An error that leaves one of these ends the training. The first holds a whole epoch, and is new in transformers 5.3.
+LOOPS = ("_run_epoch", "_maybe_log_save_evaluate")
+_RECORDS = ("*/_cof/*", "cof_runs/*", "*/cof_runs/*", "cof_sweeps/*", "*/cof_sweeps/*")
 _ENTRIES = ("train", "evaluate", "predict")
 
 
@@ -38,8 +41,18 @@ def is_training(trainer: Any) -> bool:
     return any(frame.f_code.co_name == "train" and frame.f_locals["self"] is trainer for frame in _trainer_frames())
 
 
-def ended_a_call(error: BaseException) -> bool:
-    return any(True for _ in _trainer_frames(traceback.walk_tb(error.__traceback__)))
+def ended_call(error: BaseException) -> tuple[Any, str] | None:
+    """The Trainer and the stage of the outermost call that the error passed through."""
+    for frame in _trainer_frames(traceback.walk_tb(error.__traceback__)):
+        return frame.f_locals["self"], frame.f_code.co_name.replace("train", "fit")
+    return None
+
+
+def keep_records_off_the_hub() -> None:
+    """push_to_hub leaves out `_cof` only at the top of its folder. The hub's client adds this list to each upload."""
+    ignored = getattr(sys.modules.get("huggingface_hub.hf_api"), "DEFAULT_IGNORE_PATTERNS", None)
+    if isinstance(ignored, list):
+        ignored += [pattern for pattern in _RECORDS if pattern not in ignored]
 
 
 def running_evaluation() -> Evaluation | None:

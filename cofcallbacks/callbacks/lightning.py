@@ -27,6 +27,8 @@ class LightningDriver(Driver):
     def __init__(self, recorder: Recorder, trainer: Any) -> None:
         super().__init__(recorder)
         self._trainer = trainer
+        # Calls that a hook makes on this same trainer, such as predict() in on_fit_end. They are part of this one.
+        self.inner_calls = 0
         self._actions = Actions(self._remember_place, self.switch_off)
         self._hooks: list[Any] = []
         self._hook_patches = Patches()
@@ -54,7 +56,8 @@ class LightningDriver(Driver):
 
     def _batch_started(self, hook: Callable[..., None], trainer: Any, module: Any, batch: Any, *rest: Any) -> None:
         try:
-            self._batch = self.recorder.count(batch)
+            if trainer is self._trainer:
+                self._batch = self.recorder.count(batch)
         except Exception as error:
             self.switch_off(error)
         hook(trainer, module, batch, *rest)
@@ -217,5 +220,6 @@ class LightningDriver(Driver):
             if not private.is_tuner_exit(error):
                 self.end(error)
             raise
-        self.mark(self.recorder.loops_ended)
+        if not self.inner_calls:
+            self.mark(self.recorder.loops_ended)
         return results

@@ -1,6 +1,7 @@
 """An exception, as the record keeps it."""
 
 import traceback
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +10,17 @@ from cofcallbacks.masking import known_secrets, mask_text
 
 _ERROR_CHARS_MOST = 2_000
 _TRACEBACK_CHARS_MOST = 20_000
+
+# Not the errors themselves, whose tracebacks would keep a model alive.
+_recorded: deque[int] = deque(maxlen=8)
+
+
+def _identity(error: BaseException) -> int:
+    return hash((id(error), describe(error)))
+
+
+def is_recorded(error: BaseException) -> bool:
+    return _identity(error) in _recorded
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:
@@ -31,6 +43,7 @@ def status_of(error: BaseException) -> str:
 
 
 def failure_text(error: BaseException, settings_secrets: set[str]) -> dict[str, Any]:
+    _recorded.append(_identity(error))
     secrets = known_secrets() | settings_secrets
     return {
         "error": mask_text(describe(error), secrets)[:_ERROR_CHARS_MOST],

@@ -32,7 +32,7 @@ class Peak:
 
     def take(self, reading: MemoryReading, phase: str | None, step: int) -> int:
         """MM, with this reading taken in."""
-        place = {"peak_phase": phase, "peak_step": step}
+        place = {"peak_phase": phase, "peak_step": step if phase else None}
         if reading.peak_bytes is not None:
             if self.follow_counter(reading.peak_bytes):
                 self._place = place
@@ -48,7 +48,7 @@ class Peak:
         if reading.ma_bytes > self._blamed_bytes + _HEAP_RISE_BYTES:
             self._blamed_bytes, self._place = reading.ma_bytes, place
         elif phase not in (None, *STEP_PHASES) and resident_bytes == self._inherited_bytes and step:
-            self._place = place | {"peak_phase": None}  # An older peak hides how much this span took.
+            self._place = dict.fromkeys(place)  # An older peak hides how much this span took.
         self._highest_ma_bytes = max(self._highest_ma_bytes, reading.ma_bytes)
         return self._highest_ma_bytes
 

@@ -185,7 +185,8 @@ class Recorder:
             for drain in self.drains:
                 drain()
             self._each(lambda probe: probe.finish(outcome["status"]))
-            if self.calls == 1 or self.can_afford(LOGGING):
+            # A repeated call's point would fall on the same step, and make a closed logger begin a new file.
+            if self.calls == 1:
                 self._write_window()
         finally:
             self._outcome = outcome
