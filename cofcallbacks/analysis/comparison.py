@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from cofcallbacks.analysis.noise import Estimate, noise_between
+from cofcallbacks.analysis.outside_time import PhaseTime, for_same_work_s
 from cofcallbacks.analysis.run import Run
 from cofcallbacks.analysis.wording import flat
 from cofcallbacks.errors import InputError
@@ -58,18 +59,24 @@ def _outside_steps_s(run: Run) -> dict[str, float] | None:
     return {str(phase): float(total_s) for phase, total_s in run.rows.outside_steps["total_s"].items()}
 
 
+def _steps_for_work_of(first: Run, run: Run, unit: str) -> float:
+    """Batches that differ by no more than chance are the same, so that equal runs have equally many validations."""
+    ratio = _per_step(first, unit) / _per_step(run, unit)
+    return float(first.summary["steps"] * (1 if abs(ratio - 1) < _NOISE_LEAST else ratio))
+
+
 def _judge_whole(first: Run, run: Run, unit: str) -> dict[str, Any]:
     """Steps and the time outside them together, had `run` done the work of `first`."""
     before_s, after_s = _outside_steps_s(first), _outside_steps_s(run)
     if before_s is None or after_s is None:
         return dict.fromkeys(("overall_ratio", "overall_slowdown_pct", "outside_extra_s", "outside_phase"))
     work = _per_step(first, unit) * first.summary["steps"]
-    scale = work / (_per_step(run, unit) * run.summary["steps"])
-    extras_s = {}
-    for phase in before_s | after_s:
-        # What comes once, as the start does, would not come again in a longer run.
-        recurs = any(each.rows.outside_steps["times"].get(phase, 0) > 1 for each in (first, run))
-        extras_s[phase] = after_s.get(phase, 0.0) * (scale if recurs else 1) - before_s.get(phase, 0.0)
+    steps = _steps_for_work_of(first, run, unit)
+    extras_s = {
+        phase: for_same_work_s(PhaseTime.of(first.rows, phase), PhaseTime.of(run.rows, phase), steps)
+        - before_s.get(phase, 0.0)
+        for phase in before_s | after_s
+    }
     first_s, run_s = (work / each.summary[f"{unit}_per_s"] + sum(before_s.values()) for each in (first, run))
     extra_s = sum(extras_s.values())
     differs = abs(extra_s) > max(_OUTSIDE_NOISE_S, _NOISE_LEAST * first_s)

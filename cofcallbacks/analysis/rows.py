@@ -95,13 +95,18 @@ class Rows:
         return self.steps.groupby("rank")["host_step_s"].sum().add(in_spans_s, fill_value=0)
 
     @cached_property
-    def outside_steps(self) -> pd.DataFrame:
-        """By phase: the user's `total_s` and our `own_s`, as means over ranks, and at how many steps it came."""
-        spans = self.phase_spans
+    def outside_spans(self) -> pd.DataFrame:
+        """Each span's `total_s`, the user's, and our `own_s`, weighted so that their sums are means over ranks."""
+        spans, ranks = self.phase_spans, max(1, len(self.covered_s))
         durations_s = spans["duration_s"].astype(float).fillna(spans["host_duration_s"].astype(float))
         own_s = spans["own_s"].astype(float).fillna(0).clip(upper=durations_s)
-        totals_s = pd.DataFrame({"total_s": durations_s - own_s, "own_s": own_s}).groupby(spans["name"]).sum()
-        return (totals_s / max(1, len(self.covered_s))).assign(times=spans.groupby("name")["step"].nunique())
+        return spans[["name", "step"]].assign(total_s=(durations_s - own_s) / ranks, own_s=own_s / ranks)
+
+    @cached_property
+    def outside_steps(self) -> pd.DataFrame:
+        """By phase: `total_s`, `own_s`, and at how many steps it came."""
+        phases = self.outside_spans.groupby("name")
+        return phases[["total_s", "own_s"]].sum().assign(times=phases["step"].nunique())
 
     def counted(self, count: str) -> pd.DataFrame:
         """The steady steps that have the count. None at all where they are too few to stand for the run."""
