@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from cofcallbacks import ReplayEnergyMonitor
 from cofcallbacks.errors import InputError
 from cofcallbacks.manual.csv_rows import CofCsv
+from cofcallbacks.store.cells import defuse
 
 
 def save(*written, cofcsv=None, folder="."):
@@ -35,7 +36,14 @@ def test_a_name_with_a_separator_stays_one_column(name, same_process):
     assert table() == [[name, "step"], [name, ""], ["", "2"], ["3", "3"]]
 
 
-NAMES = st.text('ab,;|\t" \n', max_size=4).map(lambda text: f"n{text}")
+@pytest.mark.parametrize("name", ["", " ", "\ufeff", "\ufeffloss"])
+def test_a_name_that_cannot_be_seen_keeps_its_column(name):
+    for row in ({name: 1}, {name: 2}, {"step": 3}, {name: 4}):
+        save(row)
+    assert table() == [[name, "step"], ["1", ""], ["2", ""], ["", "3"], ["4", ""]]
+
+
+NAMES = st.text('ab,;|\t" \n\ufeff', max_size=4).filter(lambda name: defuse(name) == name)
 ROWS = st.dictionaries(NAMES, st.text('1,;|" \né', max_size=4), min_size=1, max_size=3)
 
 

@@ -26,8 +26,8 @@ def rows_text(rows: Iterable[Iterable[Any]], quote_all: bool = False) -> str:
 
 
 def header_text(columns: Sequence[str]) -> str:
-    """In quotes, a name such as `q|k|v` cannot pass for three."""
-    return rows_text([columns], quote_all=any(mark in name for name in columns for mark in _SEPARATORS))
+    """In quotes, a name such as `q|k|v` cannot pass for three, nor a name's first character for the file's BOM."""
+    return rows_text([columns], quote_all=any(mark in name for name in columns for mark in f"{_SEPARATORS}\ufeff"))
 
 
 def _read_text(path: Path) -> str:
@@ -104,6 +104,6 @@ def read_table(path: Path, names: Collection[str]) -> list[list[str]]:
         header, *rows = [line.cells for line in _split(path, text, ",")] or [[]]
     except InputError:
         header, rows = [], []
-    if any(header) and all(len(row) == len(header) for row in rows) and text == header_text(header) + rows_text(rows):
+    if header and all(len(row) == len(header) for row in rows) and text == header_text(header) + rows_text(rows):
         return [header, *rows]
     return [line.cells for line in _lines(path, text, names)]
