@@ -140,6 +140,18 @@ def test_a_key_without_a_prefix_is_known_by_its_randomness():
         (f"wandb login --relogin {HEX_KEY}", "wandb login --relogin ***"),
         (f'export MY_KEY="{HEX_KEY}"', 'export MY_KEY="***"'),
         ("export NAS_PASS=hunter22", "export NAS_PASS=***"),
+        ("--proxy bob:hunter22@10.0.0.1:3128", "--proxy bob:***@10.0.0.1:3128"),
+        ("dsn=bob:hunter22@tcp(h:3306)/db", "dsn=bob:***@tcp(h:3306)/db"),
+        ("cannot reach 'user:password@host'", "cannot reach 'user:***@host'"),
+        ("bob@example.com:p@ss@smtp.example.com", "bob@example.com:***@smtp.example.com"),
+        ("bob:a/b@db:5432 bob:123456@[::1] bob:abc@/db", "bob:***@db:5432 bob:***@[::1] bob:***@/db"),
+        ("train --login bob:hunter22", "train --login bob:***"),
+        ("https://host/ds/aBc?key=Ab3dE9fGh1&page=2", "https://host/ds/aBc?key=***&page=2"),
+        ("with url: /v1/x?a=1&key=abc (Caused by X)", "with url: /v1/x?a=1&key=*** (Caused by X)"),
+        ("https://host/?token=1234&rlkey=abc", "https://host/?token=***&rlkey=***"),
+        ("https://sctapi.ftqq.com/SCT1Tabc.send", "https://sctapi.ftqq.com/***"),
+        ("api_key: sesame is invalid", "api_key: *** is invalid"),
+        ("password: not for you", "password: ***"),
     ],
     ids=itertools.count(),
 )
@@ -169,6 +181,19 @@ def test_text(text, masked):
         'export HF_TOKEN=$MINE WANDB_API_KEY="$(cat ~/.wandb)" PWD=/home/me',
         "export GOOGLE_APPLICATION_CREDENTIALS=/home/me/key.json",
         "git clone https://me:${TOKEN}@host/repo.git",
+        "Error at token=1234 of 4096; loss is nan at pass=300",
+        "AssertionError: Token: 50300 out of range",
+        "PermissionError: /run/secrets: Permission denied",
+        "HF_TOKEN: not set; api_key: Field required",
+        "Classify. Token: {x}",
+        "model:\n  token: cls\n  pass: forward\n  low_pass: 8000hz",
+        "token:\n  - cls\n  - 'mean'\n",
+        "    y = x[i:j]@weight; c10::Error@libc10.so; docker login registry.example.com:5000",
+        "    ph, pw = patchsize",
+        "bob:$PASSWORD@host mailto:bob@example.com git@github.com:me/repo.git@dev cuda:0@node1",
+        f"ubuntu:22.04@sha256:{drawn(64, HEX)} hf:org/model@dev timm:resnet50@main lora:adapter@best.pt",
+        "metric:recall@10 metric:ndcg@k run:model@step-100 npm:left-pad@1.3.0 s3://bucket/a:b@c",
+        "https://host/get?key=data/train.csv https://host/get?key={key}",
         "sk-learn-baseline-with-a-long-name hf_DistilBertForQuestionAnswering",
         f"--world_info={encoded({'localhost': list(range(8))})}",
     ],
@@ -205,6 +230,67 @@ def test_harmless_values_are_kept():
     command = [word for name, value in values.items() for word in (f"--{name}", str(value))]
     assert mask_command(command) == command
     assert known_secrets(command, values) == set()
+
+
+def spellings(name, value):
+    """What is shown of a setting, of both forms of an argument, and of a line of a config."""
+    command = [f"{name}={value}", f"--{name}", str(value)]
+    return [str(mask(value, name)), *mask_command(command)[::2], mask_text(f"a: 1\n{name}: {value}")]
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    {
+        "token": ["cls", "mean", "avg_pool", "[CLS]", "<|endoftext|>", 512, 50257, ["cls", "mean"]],
+        "model.token": ["cls", "last"],
+        "pass": ["forward", 100],
+        "pw": [0.5, "balanced"],
+        "first_pass": ["beam10", "beam20"],
+        "second_pass": ["4gram_lm"],
+        "high_pass": ["butter4"],
+        "band_pass": ["0.5-40Hz"],
+        "audio_pass": ["8000hz"],
+        "gemini_tokens": [1024, 131072, 2_000_000, "32k", [1024, 2048]],
+        "message_secret": [256, 1000, 1024],
+        "use_hf_token": ["configs/a.yaml", "data/train", "fit"],
+        "credentials": ["keys/service.json"],
+        "smiles": ["CCOc1ccccc1NCCNc1ccccc1OCCNCc1ccccc1Cl"],
+        "strand": ["ACGTacGTAcgTTGaCAtgCAGtcATGcaTGAcgTA"],
+        "run_name": ["Llama3x8BLoRAr16a32DPOv2SFTmixFP8kv"],
+    }.items(),
+)
+def test_a_setting_under_a_name_with_two_meanings_is_kept(name, values):
+    for value in values:
+        assert [shown for shown in spellings(name, value) if "***" in shown] == []
+        assert known_secrets([], {name: value}) == set()
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    {
+        "token": ["sesame", "admin", 12345678, HEX_KEY, "cls_sesame", ["cls", "sesame"]],
+        "pass": ["sesame", 1234, "first1"],
+        "password": ["first", 100, 1234, "a.txt"],
+        "pw": ["correcthorse"],
+        "first_pass": [HEX_KEY],
+        "nas_pass": ["beam10"],
+        "api_key": [123456, "default", f"{HEX_KEY}.key"],
+        "gemini_tokens": [HEX_KEY],
+        "secret": [1234, "sesame"],
+        "use_auth_token": [HEX_KEY, "Sesame1"],
+        "aws_secret_access_key": ["/Zq8vK2mP9xL4nR7tabcdefghijklmnopqrstuvw"],
+    }.items(),
+    ids=itertools.count(),
+)
+def test_a_secret_under_such_a_name_is_masked(name, values):
+    for value in values:
+        assert [shown for shown in spellings(name, value) if "***" not in shown] == []
+
+
+def test_a_logins_password_is_masked_where_an_error_quotes_it():
+    command = ["--proxy", "bob:sesame-a@10.0.0.1:3128", "--login", "bob:sesame-b", "-u", "bob:sesame-c"]
+    assert mask_command(command) == ["--proxy", "bob:***@10.0.0.1:3128", "--login", "bob:***", "-u", "bob:***"]
+    assert known_secrets(command, {}) == {"sesame-a", "sesame-b", "sesame-c"}
 
 
 @given(st.binary(), st.uuids(), st.sampled_from(["model", "revision", "run", "output_dir", "resume", "data"]))
@@ -247,7 +333,7 @@ def test_commands(command, masked):
 
 
 def test_nested_values():
-    assert mask({"hub": [{"token": 123, "name": "n"}]}) == {"hub": [{"token": "***", "name": "n"}]}
+    assert mask({"hub": [{"token": 12345678, "name": "n"}]}) == {"hub": [{"token": "***", "name": "n"}]}
     assert mask({"opts": ["wandb.api_key", "X", "lr", 1]}) == {"opts": ["wandb.api_key", "***", "lr", 1]}
 
 
@@ -263,15 +349,17 @@ def test_a_secret_inside_another_and_an_escaped_one_leave_nothing():
     assert mask_text("'a\\\\b/c d' a%5Cb%2Fc%20d", ["a\\b/c d"]) == "'***' ***"
 
 
+@pytest.mark.slow
 def test_masking_takes_linear_time():
     """Each of these takes a second at most. A pattern that scanned again from each start would take hours."""
     code = """
 import signal
 from cofcallbacks.masking import mask, mask_text
 signal.setitimer(signal.ITIMER_VIRTUAL, 60)
-for unit in ["a", "aB", "a1", " ", "key=", "key=[", "pwd=/", "://a:", "-eyJ", "token: ", "http://", "--tokens a ", "'"]:
+units = ["a", "aB", "a1", " ", "key=", "key=[", "pwd=/", "://a:", "-eyJ", "token: ", "http://", "--tokens a ", "'"]
+for unit in [*units, "=a:", "a:@", "?key=", "token=cls_"]:
     text = unit * (100_000 // len(unit))
-    mask_text(f"key {text}"), mask(text, "my_pass"), mask("x", text)
+    mask_text(f"key {text} @"), mask(text, "my_pass"), mask("x", text)
 print("done")
 """
     assert python(code).stdout == "done\n"

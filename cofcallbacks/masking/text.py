@@ -34,6 +34,12 @@ _WORD_OR_LIST = re.compile(rf"\[[^\[\]]*\]|b?\\?['\"]?{_WORD.pattern}")
 _CODE = re.compile(r"[a-z_]+(?:\.[a-z_]+)*(?:\[['\"a-z]|\(['\"a-z)])|(?:self|args|cfg|config|opt|os|settings)\.[a-z_]")
 _VARIABLE = re.compile(r"token|password|[a-z]*_[a-z_]+")
 _WORD_BEFORE = re.compile(r"[a-z] \Z|\{\Z")
+# What an error says about a credential: `HF_TOKEN: not set`.
+_COMPLAINT = re.compile(
+    r"(?:access|cannot|could|expected|failed|field|input|invalid|is|missing|must|no|not|permission|please|should|the"
+    r"|unable|unknown|you) [a-z]",
+    re.IGNORECASE,
+)
 _LINE_START = re.compile(r"(?:\A|\n|  )\Z")
 _DECIDING_CHARS = 200
 
@@ -50,10 +56,15 @@ def _kind(text: str, found: re.Match[str]) -> Named:
     if "=" not in joint and ":" not in joint:
         return kind if kind in CERTAIN and _TAKES_PAIRS.search(text, max(0, start - _DECIDING_CHARS), start) else doubt
     before = text[max(0, start - 4) : start].lower()
+    # A password may be a sentence, and a key may not.
+    if kind is Named.KEY and joint == ": " and _COMPLAINT.match(text, found.end()):
+        return doubt
     if before == "api " and name in ("key", "token"):
         return Named.KEY
     in_a_sentence = ":" in joint and not found["quote"] and _WORD_BEFORE.search(before)
     is_variable = joint == " = " and not text.startswith(("'", '"'), found.end())
+    if is_variable and kind not in CERTAIN and before.endswith(", "):  # `ph, pw = patchsize`
+        return doubt
     return doubt if kind is Named.KEY and name.isalpha() and name.islower() and (in_a_sentence or is_variable) else kind
 
 
@@ -64,7 +75,8 @@ def _unquoted(value: str) -> str:
 def _certain_spans(text: str, found: re.Match[str], kind: Named) -> Iterator[Span]:
     name, start = found["name"], found.end()
     while item := _YAML_ITEM.match(text, start):
-        yield item.span(1)
+        if is_secret(_unquoted(item[1].strip()), kind, name):
+            yield item.span(1)
         start = item.end()
     head = _VALUE.match(text, start, start + _DECIDING_CHARS)
     if not head or head[0].startswith("--"):
