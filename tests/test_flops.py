@@ -239,6 +239,66 @@ def test_flex_attention_costs_only_the_mfu(compiled):
     torch.testing.assert_close(results, [nn.functional.scaled_dot_product_attention(query, query, query)] * 3)
 
 
+def _flows():
+    """Each takes a layer that it uses from its closure, whose gradient is lost unless the operator is traced."""
+    import torch._higher_order_ops as operators
+    from torch.utils.checkpoint import checkpoint
+
+    def cond(layer, x):
+        return torch.cond(x.sum() > 0, lambda y: layer(y).sin(), lambda y: layer(y).cos(), (x,))
+
+    return {
+        "cond": cond,
+        "while_loop": lambda layer, x: torch.while_loop(
+            lambda turn, y: turn < 2, lambda turn, y: (turn + 1, layer(y)), (torch.tensor(0), x)
+        )[1],
+        "scan": lambda layer, x: operators.scan(lambda y, row: (layer(y + row), y * 2), x[0].clone(), x)[1],
+        "map": lambda layer, x: operators.map(lambda row: layer(row), x),
+        "checkpoint": lambda layer, x: checkpoint(layer, x, use_reentrant=False),
+        "cond in a checkpoint": lambda layer, x: checkpoint(cond, layer, x, use_reentrant=False),
+    }
+
+
+def fit_flow(name, compiled, how):
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    flow = torch.compile(_flows()[name], backend="aot_eager", fullgraph=True) if compiled else _flows()[name]
+
+    class Module(module_class()):
+        def training_step(self, batch, batch_idx):
+            return flow(self.layer[1], self.layer[0](batch)).square().sum()
+
+    module = Module(None)
+    module.layer = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    timer = CofTimer(flops_per_step=how, peak_flops=1e12)
+    lightning_trainer([timer], 4, limit_val_batches=0).fit(module, DataLoader(torch.randn(8, 4), 2))
+    return list(module.layer.parameters())
+
+
+@pytest.mark.slow
+@pytest.mark.recent_torch
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("name", ["cond", "while_loop", "scan", "map", "checkpoint", "cond in a checkpoint"])
+def test_control_flow_trains_as_it_does_uncounted(name, compiled):
+    compile_before = torch.compile
+    torch.testing.assert_close(fit_flow(name, compiled, None), fit_flow(name, compiled, "count"))
+    assert torch.compile is compile_before
+    if name == "checkpoint":
+        assert texts.recorded_flops(load_run(".")) == approx(5 * 2 * 2 * 4 * 4)
+    else:
+        assert "cannot be seen" in load_run(".").summary["unmeasured"]["mfu"]
+
+
+@pytest.mark.recent_torch
+def test_control_flow_on_a_torch_that_lets_no_such_operator_through_a_mode(monkeypatch):
+    from cofcallbacks.recording import flop_count
+
+    monkeypatch.setattr(flop_count.FlopCount, "supports_higher_order_operators", False)
+    monkeypatch.setattr(flop_count, "_MODES_TAKE_ANY_OPERATOR", False)
+    fit_flow("cond", False, "count")
+    assert "cannot be seen" in load_run(".").summary["unmeasured"]["mfu"]
+
+
 def test_a_formula_that_fails_costs_only_the_mfu(monkeypatch):
     from torch.utils.flop_counter import flop_registry
 

@@ -6,18 +6,19 @@ needs are all here, and tests/test_flops.py fails when one moves.
 """
 
 import contextlib
+import functools
 import importlib
 import math
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
 import torch
-from torch._dynamo import eval_frame
+from torch._dynamo import eval_frame, trace_rules
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
 from torch.utils.flop_counter import flop_registry
 
 from cofcallbacks.errors import describe
@@ -28,6 +29,8 @@ _FUSED_ATTENTION = re.compile(r"aten\._scaled_dot_product_(flash|efficient|cudnn
 _VARIABLE_LENGTH = re.compile(r"aten\._(flash|efficient)_attention_")
 _MULTIPLIES = re.compile(r"attention|attn|rnn|lstm|gru|gemm|matmul|linear(?!\dd)|conv(?!ert)|(\b|_)[a-z]*mm(\b|_)")
 _FLEX = "FlexAttention skips blocks by a mask that may change with each batch"
+_CONTROL_FLOW = "the operators inside torch.cond, while_loop, scan and the like cannot be seen"
+_MODES_TAKE_ANY_OPERATOR = hasattr(TorchDispatchMode, "supports_higher_order_operators")
 
 
 def _attention_flops(query: Any, key: Any, value: Any, *_: Any) -> int:
@@ -81,13 +84,15 @@ class FlopCount(TorchDispatchMode):
         if self._undo is not None:
             return
         self._undo = undo = contextlib.ExitStack()
+        patches = Patches()
+        undo.callback(patches.undo)
+        trace_rules.get_torch_obj_rule_map()  # Dynamo lists torch's functions once, and must not list our stand-in.
+        patches.replace(torch, "compile", self._compile, torch.compile)
         if hasattr(torch.compiler, "set_stance"):
             # Compiled code that meets a dispatch mode is otherwise marked as never to be compiled.
             undo.enter_context(torch.compiler.set_stance("force_eager"))
             flex = importlib.import_module("torch.nn.attention.flex_attention")
             if operator := getattr(flex, "flex_attention_hop", None):
-                patches = Patches()
-                undo.callback(patches.undo)
                 patches.replace(flex, "flex_attention_hop", self._flex_attention, operator)
                 if hasattr(flex, "_warn_once"):  # It would tell the user to compile what they have compiled.
                     patches.replace(flex, "_warn_once", lambda *args, **kwargs: None)
@@ -97,6 +102,31 @@ class FlopCount(TorchDispatchMode):
         undo, self._undo = self._undo, None
         if undo is not None:
             undo.close()
+
+    def _compile(self, compile_: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Control flow compiles itself at each call. Uncompiled, it fails or drops the gradients of its closures."""
+        compiled = compile_(*args, **kwargs)
+        caller = sys._getframe(1).f_globals.get("__name__", "")
+        if not (args and caller.startswith("torch._higher_order_ops")):
+            return compiled
+        self.failure = _CONTROL_FLOW
+        if not _MODES_TAKE_ANY_OPERATOR:  # The backward pass would still meet ours.
+            for operator in torch._ops._higher_order_ops.values():
+                _let_through(operator)
+        return self._aside()(compiled)
+
+    @contextlib.contextmanager
+    def _aside(self) -> Iterator[None]:
+        """Lets compiling work. The count cannot just stop, as a checkpoint must run again as it ran the first time."""
+        with contextlib.ExitStack() as back:
+            if _get_current_dispatch_mode() is self:  # type: ignore[no-untyped-call]
+                self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
+                back.callback(self.__enter__)
+            else:
+                back.enter_context(_disable_current_modes())
+            if hasattr(torch.compiler, "set_stance"):
+                back.enter_context(torch.compiler.set_stance("default"))
+            yield
 
     def _flex_attention(self, operator: Callable[..., Any], query: Any, *args: Any) -> Any:
         """Still fused. Uncompiled, it would hold every score at once, and a long sequence would run out of memory."""
@@ -148,6 +178,11 @@ class FlopCount(TorchDispatchMode):
             self.forward += flops
         else:
             self.backward += flops
+
+
+@functools.cache
+def _let_through(operator: Any) -> None:
+    operator.py_impl(FlopCount)(lambda mode, *args, **kwargs: mode.__torch_dispatch__(operator, (), args, kwargs))
 
 
 def _call(operator: Callable[..., Any], *args: Any) -> Any:
