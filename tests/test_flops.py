@@ -1,9 +1,11 @@
 """The FLOPs behind MFU, against torch's own counter with eager attention."""
 
 import copy
+import inspect
 import json
 import os
 import sys
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -62,13 +64,13 @@ def train(model, batches, how=None, collator=None, timer=None, **options):
     return load_run(".")
 
 
-def counted(work, **options):
+def counted(work, batches=None, **options):
     """The summary of a loop whose forward pass is `work`."""
     loop = Loop(CofTimer(flops_per_step="count", peak_flops=1e12), **options)
-    for _ in range(3):
+    for batch in batches or [torch.ones(1, 2)] * 3:
         loop.timeline.work("data")
         loop.timeline.work("forward")
-        loop.timeline.add_batch(*loop.recorder.counter.count(torch.ones(1, 2)))
+        loop.timeline.add_batch(*loop.recorder.counter.count(batch))
         work()
         loop.clock.sleep(1)
         loop.timeline.complete_step(0)
@@ -83,12 +85,122 @@ def test_real_architectures(make, how):
     assert texts.recorded_flops(train(make("sdpa"), [batch] * 2, how)) == approx(truth, rel=0.03)
 
 
-def test_a_classifiers_head_sees_one_token():
-    model = transformers.BertForSequenceClassification(
-        transformers.BertConfig(**BERT, num_labels=500, attn_implementation="eager")
-    )
+@pytest.mark.parametrize("renamed", [False, True])
+def test_a_classifiers_head_sees_one_token(renamed):
+    kind = transformers.BertForSequenceClassification
+    kind = type("Mine", (kind,), {"__module__": __name__}) if renamed else kind
+    model = kind(transformers.BertConfig(**BERT, num_labels=500, attn_implementation="eager"))
     batch = texts.full_batch(2, LENGTH) | {"labels": torch.tensor([1, 2])}
     assert texts.recorded_flops(train(model, [batch] * 2)) == approx(texts.torchs_flops(model, batch), rel=0.01)
+
+
+class TwoPasses(transformers.BertPreTrainedModel):
+    def __init__(self, config):
+        super().__init__(config)
+        self.bert = transformers.BertModel(config)
+        self.post_init()
+
+    def forward(self, input_ids, attention_mask, labels):
+        first, second = (self.bert(input_ids, attention_mask).pooler_output for _ in range(2))
+        return transformers.modeling_outputs.MaskedLMOutput(loss=(first * second).sum(), logits=first)
+
+
+def test_a_forward_of_the_users_own_has_no_estimate_but_can_be_counted():
+    model, batch = TwoPasses(transformers.BertConfig(**BERT, attn_implementation="eager")), texts.full_batch(2, 16)
+    summary = train(model, [batch] * 2).summary
+    assert (summary["mfu"], "TwoPasses has its own forward" in summary["unmeasured"]["mfu"]) == (None, True)
+    assert texts.recorded_flops(train(model, [batch] * 2, "count")) == approx(texts.torchs_flops(model, batch))
+
+
+@pytest.mark.parametrize("how", [None, "count"])
+def test_unfreezing_in_transformers_costs_the_mfu(how):
+    model = only_the_top("eager")
+    model.lm_head.register_forward_hook(lambda *_: model.requires_grad_(True) and None)
+    summary = train(model, [texts.full_batch(2, 16)] * 3, how).summary
+    assert (summary["mfu"], "frozen or unfrozen" in summary["unmeasured"]["mfu"]) == (None, True)
+
+
+@pytest.mark.parametrize("unfrozen", [range(0), range(30, 99), range(30, 40), range(59, 99)], ids=str)
+def test_unfreezing_in_lightning_costs_the_mfu_and_freezing_at_the_end_does_not(unfrozen):
+    clock = Clock()
+
+    class Module(module_class()):
+        def training_step(self, batch, batch_idx):
+            clock.sleep(1)
+            self.layer[0].requires_grad_(batch_idx in unfrozen)
+            return self.layer(batch).sum()
+
+        def on_train_end(self):
+            self.freeze()
+
+    module = Module(None)
+    module.layer = nn.Sequential(nn.Linear(8, 8).requires_grad_(False), nn.Linear(8, 8))
+    timer = CofTimer(flops_per_step="count", peak_flops=1e12, device=clock.device())
+    lightning_trainer([timer], 60, limit_val_batches=0).fit(module, DataLoader(torch.ones(120, 8), 2))
+    if unfrozen:
+        assert "frozen or unfrozen" in load_run(".").summary["unmeasured"]["mfu"]
+    else:
+        assert texts.recorded_flops(load_run(".")) == approx(3 * 2 * 2 * 8 * 8)
+
+
+def t5(source, target):
+    config = transformers.T5Config(vocab_size=999, d_model=16, d_kv=4, d_ff=8, num_layers=1, decoder_start_token_id=0)
+    batch = texts.full_batch(2, source) | {"labels": torch.ones(2, target).long()}
+    return transformers.T5ForConditionalGeneration, config, batch
+
+
+def whisper(frames, target):
+    sizes = {"d_model": 12, "encoder_layers": 1, "decoder_layers": 1, "max_source_positions": frames // 2}
+    config = transformers.WhisperConfig(vocab_size=99, pad_token_id=0, decoder_start_token_id=1, **sizes)
+    batch = {"input_features": torch.ones(2, 80, frames), "labels": torch.ones(2, target).long()}
+    return transformers.WhisperForConditionalGeneration, config, batch
+
+
+def clip(side, caption):
+    class Clip(transformers.CLIPModel):
+        def forward(self, input_ids, attention_mask, pixel_values, labels):
+            return super().forward(input_ids, pixel_values, attention_mask, return_loss=True)
+
+    tower = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    vision = tower | {"image_size": side, "patch_size": 4}
+    config = transformers.CLIPConfig(text_config=tower, vision_config=vision, projection_dim=4)
+    return Clip, config, texts.full_batch(2, caption) | {"pixel_values": torch.ones(2, 3, side, side)}
+
+
+@pytest.mark.parametrize("later", [20, 30])
+@pytest.mark.parametrize("make", [t5, whisper, clip])
+def test_a_count_of_two_inputs_holds_only_while_both_keep_their_size(make, later):
+    kind, config, batch = make(20, 20)
+    model = kind._from_config(config, attn_implementation="eager")
+    record = train(model, [batch] + [make(20, later)[2]] * 2, "count")
+    if later == 20:
+        assert texts.recorded_flops(record) == approx(texts.torchs_flops(model, batch), rel=0.01)
+    else:
+        assert (record.summary["mfu"], "differ in size" in record.summary["unmeasured"]["mfu"]) == (None, True)
+
+
+def ids(length):
+    return torch.ones(2, length).long()
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (lambda size: {"input_ids": ids(size), "labels": torch.ones(2, 9), "weights": torch.ones(2, size)}, None),
+        (lambda size: ({"input_ids": ids(size), "attention_mask": torch.ones(2, 1, size, size)}, torch.ones(2)), None),
+        (lambda size: {"a_input_ids": ids(size), "b_input_ids": ids(2 * size)}, None),
+        (lambda size: (torch.ones(2, 3, 32, 32), {"boxes": torch.ones(2, size, 4)}), None),
+        (lambda size: {"a_input_ids": ids(size), "b_input_ids": ids(9)}, "differ in size"),
+        (lambda size: {"input_ids": ids(size), "images": [torch.ones(3, 9, 9)] * 2}, "differ in size"),
+        (lambda size: (torch.ones(2, 3, 32, 32), ids(size)), "differ in size"),
+        (lambda size: torch.ones(2, size, 3), "differ in size"),
+        (lambda size: ["a" * size] * 2, "no tensor"),
+    ],
+)
+def test_which_inputs_a_count_depends_on(make, reason):
+    matrix = torch.ones(4, 4)
+    summary = counted(lambda: matrix @ matrix, [make(10), make(20), make(20)])
+    assert summary["mfu"] is None and reason in summary["unmeasured"]["mfu"] if reason else summary["mfu"] > 0
 
 
 @pytest.mark.parametrize(("how", "attention"), [(None, "sdpa"), ("count", "sdpa"), ("count", "eager")])
@@ -277,12 +389,14 @@ def fit_flow(name, compiled, how):
 
 @pytest.mark.slow
 @pytest.mark.recent_torch
-@pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize("name", ["cond", "while_loop", "scan", "map", "checkpoint", "cond in a checkpoint"])
+@pytest.mark.parametrize(
+    ("name", "compiled"),
+    # torch cannot compile the last.
+    [*product(["cond", "while_loop", "scan", "map", "checkpoint"], [False, True]), ("cond in a checkpoint", False)],
+)
 def test_control_flow_trains_as_it_does_uncounted(name, compiled):
-    compile_before = torch.compile
     torch.testing.assert_close(fit_flow(name, compiled, None), fit_flow(name, compiled, "count"))
-    assert torch.compile is compile_before
+    assert inspect.isfunction(torch.compile)  # Our stand-in has gone.
     if name == "checkpoint":
         assert texts.recorded_flops(load_run(".")) == approx(5 * 2 * 2 * 4 * 4)
     else:

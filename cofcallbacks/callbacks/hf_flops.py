@@ -9,6 +9,8 @@ from cofcallbacks.recording.flops_probe import Formula
 
 # These see one token of each sequence.
 _POOLED = ("pooler", "pre_classifier", "sequence_summary")
+# Their modules run each layer once on every token. Another's forward may run two towers, or one of them twice.
+_LIBRARIES = ("transformers.", "torch.", "peft.", "accelerate.", "liger_kernel.")
 # A test holds each against torch's counter. Others may look as plain, yet skip or repeat layers, or attend sparsely.
 CHECKED = """
     apertus arcee bert biogpt bloom camembert codegen cohere cohere2 distilbert electra ernie ernie4_5 eurobert exaone4
@@ -45,6 +47,9 @@ def _why_unknown(model: Any) -> str | None:
         if adapter.peft_type != "LORA" or getattr(adapter, "use_dora", False):
             return "the model has adapters other than plain LoRA"
     for module in model.modules():
+        home = getattr(type(module).forward, "__module__", None) or ""
+        if next(module.children(), None) is not None and not home.startswith(_LIBRARIES):
+            return f"{type(module).__name__} has its own forward, which may not run each layer once on every token"
         if _weights(module) is None and not isinstance(module, nn.Embedding):
             shapes = (getattr(weight, "ds_shape", weight.shape) for weight in module.parameters(recurse=False))
             if any(sum(size > 1 for size in shape) > 1 for shape in shapes):
@@ -61,8 +66,8 @@ def estimate(model: Any) -> Formula | str:
     stacks = [each for each in model.modules() if isinstance(each, nn.ModuleList) and len(each) == layers]
     if not stacks:
         return "the model's layers are not one stack"
-    blocks = set(stacks[0])
-    classifies = any("SequenceClassification" in type(each).__name__ for each in model.modules())
+    blocks, kinds = set(stacks[0]), set(map(type, model.modules()))
+    classifies = any("SequenceClassification" in base.__name__ for kind in kinds for base in kind.__mro__)
     pooled = (*_POOLED, "classifier") if classifies else _POOLED
 
     # Modules are listed in about the order in which they run. Backward goes no further than the first trained one.

@@ -23,12 +23,15 @@ class Parts:
     texts: list[Text]
     # By depth, the length of the first list whose items are alike, as a list of samples' are.
     lengths: dict[int, int]
+    # The tensors outside the mappings that hold a text, and those mappings.
+    arrays: list[Any]
+    with_texts: list[Mapping[Any, Any]]
     # Whether every tensor was seen.
     whole: bool = True
 
 
 def parts_of(batch: Any) -> Parts:
-    parts, level, left = Parts([], [], {}), [batch], _PARTS_MOST
+    parts, level, left = Parts([], [], {}, [], []), [batch], _PARTS_MOST
     for depth in range(_DEPTH_MOST + 1):
         items, level = level, []
         if len(items) > left:
@@ -40,6 +43,7 @@ def parts_of(batch: Any) -> Parts:
             elif isinstance(item, (Tensor, ndarray)):
                 if shape := item.shape:
                     parts.shapes.append(shape)
+                    parts.arrays.append(item)
             elif isinstance(item, (list, tuple)):
                 level += _items(item, depth, parts)
             elif isinstance(item, Mapping):
@@ -58,6 +62,7 @@ def _values(mapping: Mapping[Any, Any], parts: Parts) -> list[Any]:
     if texts := texts_in(entries):
         # What stands beside a text may have any shape: a vision model's patches, for one.
         parts.texts += texts
+        parts.with_texts.append(entries)
         parts.shapes += [text.shape for text in texts]
         return []
     return list(entries.values())

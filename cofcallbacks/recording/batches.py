@@ -1,8 +1,7 @@
 """Counts the samples and tokens in a batch without waiting for the device."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
@@ -12,6 +11,7 @@ from cofcallbacks.recording.batch_parts import Parts, parts_of
 from cofcallbacks.recording.batch_samples import SECOND, SampleCounter
 from cofcallbacks.recording.batch_texts import Conventions, Text, Uncounted
 from cofcallbacks.recording.entry import Counts
+from cofcallbacks.recording.flop_inputs import other_inputs, summed
 
 CountFunction = Callable[[Any], Any]
 # The conventions, and the loaders where nobody calls `expect`. Asked at the first batch, when a trainer has them all.
@@ -25,14 +25,12 @@ _NOT_ONE_EACH = Uncounted("a batch did not hold one batch of each loader")
 _ELSEWHERE = Uncounted("a batch lay on a device that cannot be read without a wait")
 
 
-@dataclass(slots=True)
+@dataclass
 class Sizes:
     """Running totals of what FLOPs grow with."""
 
     batches: int = 0
     samples: int = 0
-    # Of the largest tensor of each batch that has no text.
-    elements: int = 0
     padded_tokens: int = 0
     # Of a query and a key, where each token attends to its whole row.
     pairs: int = 0
@@ -40,9 +38,14 @@ class Sizes:
     # Where each attends only to its own sequence. From a device these two arrive late, and together.
     packed_tokens: int = 0
     packed_pairs: int = 0
+    # The elements of each text and of each other input, by their places in a batch.
+    texts: tuple[int, ...] = ()
+    others: tuple[int, ...] = ()
 
     def since(self, earlier: "Sizes") -> "Sizes":
-        return Sizes(*(now - then for now, then in zip(astuple(self), astuple(earlier), strict=True)))
+        pairs = zip(vars(self).values(), vars(earlier).values(), strict=True)
+        changes: list[Any] = [summed(now, then, -1) if isinstance(now, tuple) else now - then for now, then in pairs]
+        return Sizes(*changes)
 
 
 class _WithPairs:
@@ -70,8 +73,10 @@ class BatchCounter:
         self.on_error: Callable[[Exception], None] | None = None
         self.why_uncounted: dict[str, str] = {}
         self.sizes = Sizes()
-        # Off unless somebody needs them, since they cost kernels.
+        # Off unless somebody needs them, since they cost kernels and time.
         self.counts_packed_pairs = False
+        self.measures_inputs = False
+        self._inputs: tuple[list[int], list[int]] = [], []
         self._device = device
         self._setup = setup
         self._conventions = Conventions()
@@ -101,6 +106,8 @@ class BatchCounter:
             self.sizes.batches += 1
             if isinstance(samples, int):
                 self.sizes.samples += samples
+            if self.measures_inputs:
+                self._add_inputs()
             if self._packed:
                 samples = self._with_pairs(samples)
             return (samples, tokens, padded), not (type(samples) in _ARRIVED and type(tokens) in _ARRIVED)
@@ -132,9 +139,11 @@ class BatchCounter:
 
     def _one(self, batch: Any, source: SampleCounter, known: Conventions) -> Counts:
         parts = parts_of(batch)
+        if self.measures_inputs:
+            self._inputs[0].extend(text.ids.numel() for text in parts.texts)
+            self._inputs[1].extend(other_inputs(parts, known))
         if parts.texts and parts.whole:
             return self._of_texts(parts, source, known)
-        self.sizes.elements += max(map(math.prod, parts.shapes), default=0)
         graphs = None if parts.shapes else getattr(batch, "num_graphs", None)  # PyTorch Geometric's batches.
         samples = graphs if isinstance(graphs, int) else source.count(parts, known.sequence_first)
         return samples, _TOO_MANY if parts.texts else _NO_TEXT, None
@@ -163,6 +172,10 @@ class BatchCounter:
             self.sizes.packed_batches += 1
             self._packed += packed if self.counts_packed_pairs else ()
         return samples, _total(tokens), padded
+
+    def _add_inputs(self) -> None:
+        (texts, others), self._inputs, sizes = self._inputs, ([], []), self.sizes
+        sizes.texts, sizes.others = summed(sizes.texts, texts), summed(sizes.others, others)
 
     def _with_pairs(self, samples: Any) -> Any:
         texts, self._packed = self._packed, []

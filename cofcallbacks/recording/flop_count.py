@@ -119,7 +119,7 @@ class FlopCount(TorchDispatchMode):
     def _aside(self) -> Iterator[None]:
         """Lets compiling work. The count cannot just stop, as a checkpoint must run again as it ran the first time."""
         with contextlib.ExitStack() as back:
-            if _get_current_dispatch_mode() is self:  # type: ignore[no-untyped-call]
+            if _get_current_dispatch_mode() is self:
                 self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
                 back.callback(self.__enter__)
             else:

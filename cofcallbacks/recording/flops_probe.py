@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from cofcallbacks.devices.peaks import peak_of
 from cofcallbacks.recording.batches import Sizes
+from cofcallbacks.recording.flop_frozen import FrozenWatch
+from cofcallbacks.recording.flop_inputs import have_grown_by
 from cofcallbacks.recording.probe import Probe
 from cofcallbacks.recording.scalars import Scalars, Window
 from cofcallbacks.schema import BACKWARD, FORWARD, OPTIMIZER, OTHER, warmup_steps
@@ -19,7 +21,6 @@ _COMPUTING = (FORWARD, BACKWARD, OPTIMIZER, OTHER)
 _GIVE = "pass CofTimer(flops_per_step=...)"
 _GIVE_OR_COUNT = 'pass CofTimer(flops_per_step="count"), or a number'
 _WARM_UP_MOST = warmup_steps(10**9)
-_SIZE_TOLERANCE = 0.05
 
 
 class Formula(NamedTuple):
@@ -33,8 +34,8 @@ class Formula(NamedTuple):
     unpacks: bool = False
     # The most keys that the kernel gives a query, where some layers have a sliding window.
     window: float = math.inf
-    # The size of a unit's input, where the FLOPs are known only for that size.
-    elements: float | None = None
+    # The batches that were counted, where the FLOPs hold only for inputs like theirs.
+    counted: Sizes | None = None
 
 
 # The whole model's FLOPs, or why they are not known.
@@ -51,21 +52,32 @@ class FlopsProbe(Probe):
         self._peak: dict[str, Any] = {}
         self._formula: Formula | None = None
         self._count: FlopCount | None = None
+        self._frozen: FrozenWatch | None = None
         # The counter's totals before each of the first steps, and at the last point for the loggers.
         self._before: list[Sizes] = []
         self._logged = Sizes()
         self._first_step = 0
 
+    def start(self) -> None:
+        # Before the first batch, which may be counted before the first step wakes this.
+        self.recorder.counter.measures_inputs = self._flops_per_step == "count"
+
     def wake(self, step: int) -> None:
-        self._before.append(replace(self.recorder.counter.sizes))
+        if len(self._before) <= _WARM_UP_MOST:
+            self._before.append(replace(self.recorder.counter.sizes))
         if len(self._before) == 1:
             self._first_step = step
             self._begin()
         elif self._count is not None:
             self._end_count(self._count)
-        if self._formula is not None and len(self._before) > 1:
-            self._update(self._formula)
-        self.wake_step = step + 1 if len(self._before) <= _WARM_UP_MOST else math.inf
+        if len(self._before) > 1:
+            self._update()
+        if self._count is None and self._formula is None:
+            self.recorder.counter.measures_inputs = False
+        if len(self._before) <= _WARM_UP_MOST:
+            self.wake_step = step + 1
+        else:  # Ever more rarely, yet so that no twentieth of the run goes unseen.
+            self.wake_step = step + 1 + (step - self._first_step) // 20 if self._frozen else math.inf
 
     def _begin(self) -> None:
         job = self.recorder.job
@@ -78,12 +90,15 @@ class FlopsProbe(Probe):
                 self._lack(f"{reason}; {_GIVE}")
             else:
                 self._count, self.watching = flop_count.FlopCount(), True
+                self._frozen = FrozenWatch(job.model(), self.recorder.timeline.now_s)
         elif self._flops_per_step is not None:
             self._settle(Formula("steps", self._flops_per_step, "the user's flops_per_step"))
         elif isinstance(given := job.model_flops(), tuple):
             estimate = Formula(*given)
             share = job.data_ranks / job.ranks  # Ranks that share a batch share its work.
             self.recorder.counter.counts_packed_pairs = estimate.unpacks
+            if isinstance(given, Formula):  # The module's own number is the user's to keep right.
+                self._frozen = FrozenWatch(job.model(), self.recorder.timeline.now_s)
             self._settle(estimate._replace(flops=estimate.flops * share, per_pair=estimate.per_pair * share))
         else:
             self._lack(f"{given or 'the model gives no estimate of its FLOPs'}; {_GIVE_OR_COUNT}")
@@ -129,12 +144,14 @@ class FlopsProbe(Probe):
             self._lack(f"torch's FLOP counter saw no operator that it knows; {_GIVE}")
         elif count.backward > 8 * count.forward:
             self._lack(f"the forward pass ran on other threads, as in DataParallel, and was not counted; {_GIVE}")
-        elif sizes.padded_tokens and not sizes.elements:
-            per_token = (total - count.attention) / sizes.padded_tokens
-            self._settle(Formula("padded_tokens", per_token, source, count.attention / sizes.pairs))
+        elif not any(sizes.texts + sizes.others):
+            self._lack(f"the batches hold no tensor whose size shows that later steps do the same work; {_GIVE}")
+        elif sizes.padded_tokens and not any(sizes.others):
+            per_token, per_pair = (total - count.attention) / sizes.padded_tokens, count.attention / sizes.pairs
+            self._settle(Formula("padded_tokens", per_token, source, per_pair, counted=sizes))
         else:
-            per, units = ("samples", sizes.samples) if sizes.samples else ("micro_batches", sizes.batches)
-            self._settle(Formula(per, total / units, source, elements=_elements(sizes, per)))
+            per = "samples" if sizes.samples else "micro_batches"
+            self._settle(Formula(per, total / _units(sizes, per), source, counted=sizes))
 
     def _settle(self, formula: Formula) -> None:
         self._formula = formula
@@ -143,9 +160,9 @@ class FlopsProbe(Probe):
 
     def _mean(self, formula: Formula, sizes: Sizes) -> tuple[str, float] | str:
         """The unit and its FLOPs in batches of these sizes, or why they are not known."""
+        if formula.counted and not _are_alike(formula.counted, sizes, formula.per):
+            return f"the later batches' inputs differ in size from those that were counted; {_GIVE}"
         if formula.per != "padded_tokens":
-            if formula.elements and abs(_elements(sizes, formula.per) / formula.elements - 1) > _SIZE_TOLERANCE:
-                return f"the later batches' inputs differ in size from those that were counted; {_GIVE}"
             return formula.per, formula.flops
         if not sizes.padded_tokens:
             return f"the FLOPs are known per token, and the batches had no input_ids; {_GIVE_OR_COUNT}"
@@ -162,8 +179,19 @@ class FlopsProbe(Probe):
             return "micro_batches", per_token * sizes.padded_tokens / sizes.batches
         return formula.per, per_token
 
-    def _update(self, formula: Formula) -> None:
+    def _check_frozen(self, last_chance: bool = False) -> None:
+        frozen = self._frozen
+        if frozen and self._formula and frozen.has_changed(self.recorder.job.model(), last_chance):
+            self._formula = None
+            self._lack(f"layers were frozen or unfrozen after the first step, which changed its FLOPs; {_GIVE}")
+        if last_chance or self._formula is None:
+            self._frozen = None
+
+    def _update(self) -> None:
         """For the summary, which leaves the warm-up out."""
+        self._check_frozen()
+        if (formula := self._formula) is None:
+            return
         warm_up = warmup_steps(max(0, self.recorder.timeline.steps_done - self._first_step + 1))
         now = self.recorder.counter.sizes
         steady = now.since(self._before[min(warm_up, len(self._before) - 1)])
@@ -174,10 +202,11 @@ class FlopsProbe(Probe):
             self._publish(*mean)
 
     def scalars(self, window: Window) -> Scalars:
-        formula = self._formula
-        if formula is None or not window.steps:
+        if not window.steps:
             return {}
-        self._update(formula)
+        self._update()
+        if (formula := self._formula) is None:
+            return {}
         now = self.recorder.counter.sizes
         recent, self._logged = now.since(self._logged), replace(now)
         mean = self._mean(formula, recent if recent.batches else now)
@@ -191,11 +220,15 @@ class FlopsProbe(Probe):
         units = len(counted) if per == "steps" else sum(getattr(step, per) for step in counted)
         return {"cof_speed/mfu": units * flops / duration_s / self._peak["peak_flops"]}
 
+    def loops_ended(self) -> None:
+        # Not later: what a script then does to the model changes no step.
+        self._check_frozen(last_chance=True)
+
     def finish(self, status: str) -> None:
         if self._count is not None and self.recorder.timeline.steps_done >= self._first_step:
             self._end_count(self._count)
-        if self._formula is not None:
-            self._update(self._formula)
+        self._check_frozen(last_chance=True)
+        self._update()
 
     def _publish(self, per: str, flops: float) -> None:
         assert self._formula is not None
@@ -207,5 +240,11 @@ class FlopsProbe(Probe):
         self.recorder.unmeasured[self.name] = reason
 
 
-def _elements(sizes: Sizes, per: str) -> float:
-    return (sizes.elements + sizes.padded_tokens) / max(1, sizes.samples if per == "samples" else sizes.batches)
+def _units(sizes: Sizes, per: str) -> int:
+    return {"samples": sizes.samples, "padded_tokens": sizes.padded_tokens}.get(per, sizes.batches)
+
+
+def _are_alike(counted: Sizes, later: Sizes, per: str) -> bool:
+    """Whether each input grew as the units did. Nothing tells which share of the FLOPs belongs to which input."""
+    factor = _units(later, per) / _units(counted, per)
+    return have_grown_by(factor, counted.texts, later.texts) and have_grown_by(factor, counted.others, later.others)

@@ -36,7 +36,8 @@ def fsdp2():
 
 def recorded(name, work, batch, how, trainer=None):
     timer = CofTimer(flops_per_step=how, peak_flops=1e12)
-    loop = Loop(timer, record=f"{name} {how} {distributed.get_rank()}", model_flops=lambda: model_flops(trainer))
+    job = {"model_flops": lambda: model_flops(trainer), "model": lambda: trainer and trainer.model}
+    loop = Loop(timer, record=f"{name} {how} {distributed.get_rank()}", **job)
     for _ in range(2):
         loop.timeline.work("data")
         loop.timeline.work("forward")
