@@ -61,6 +61,25 @@ def sequence_first(rows):
     return {"input_ids": ids, "attention_mask": ids != 0}
 
 
+def of_lengths(*lengths):
+    """Batches of four sequences."""
+    return [torch.ones(length) for length in lengths for _ in range(4)]
+
+
+def made(size, **row):
+    """Ten batches, each of `size` such rows."""
+    return DataLoader([{key: torch.tensor(value) for key, value in row.items()}] * 10 * size, size)
+
+
+def turned(rows):
+    return {key: value.T for key, value in default_collate(rows).items()}
+
+
+def detection(count, size):
+    data = [(torch.ones(3, 5, 5), {"boxes": torch.ones(2, 4)})] * count
+    return DataLoader(data, size, collate_fn=lambda rows: tuple(zip(*rows, strict=True)))
+
+
 @dataclass
 class Pictures:
     pixels: torch.Tensor
@@ -103,6 +122,39 @@ LOADERS = {
     "either dimension": (DataLoader([torch.ones(5)] * 16, 8, collate_fn=sequence_first), None, 80),
     "all in one row": (DataLoader([torch.ones(9)] * 16, 8, collate_fn=lambda rows: torch.cat(rows)[None]), None, None),
     "ids without a mask": (DataLoader(PADDED, 8), 16, None),
+    "a square batch, then short sequences first": (
+        DataLoader(of_lengths(4, 2, 3), 4, collate_fn=pad_sequence),
+        12,
+        None,
+    ),
+    "a square batch, then either dimension": (DataLoader(of_lengths(4, 2, 3), 4, collate_fn=sequence_first), None, 36),
+    "a square batch, then long ones": (DataLoader(of_lengths(4, 9, 3), 4, collate_fn=sequence_first), 12, 64),
+    "square batches and a short last one": (DataLoader([torch.ones(8)] * 20, 8, collate_fn=torch.stack), 20, None),
+    "the same with the sequence first": (DataLoader([torch.ones(8)] * 20, 8, collate_fn=sequence_first), 20, 160),
+    "as many images as fields": (detection(21, 2), 21, None),
+    "as many images as channels": (DataLoader(IMAGES, 3, collate_fn=list), 20, None),
+    "positions with the sequence first": (
+        DataLoader(made(4, input_ids=[5] * 6, position_ids=[0, 1, 2] * 2).dataset, 4, collate_fn=turned),
+        80,
+        None,
+    ),
+    "positions in a square": (
+        DataLoader(made(4, input_ids=[5] * 4, position_ids=[0, 1, 2, 3]).dataset, 4, collate_fn=turned),
+        None,
+        None,
+    ),
+    "padded on the left": (made(1, input_ids=[0, 0, 5], attention_mask=[0, 0, 1], position_ids=[0, 1, 2]), 10, 10),
+    "a hole in the mask": (made(2, input_ids=[5] * 4, attention_mask=[1, 0, 1, 1], position_ids=[0, 0, 1, 2]), 20, 60),
+    "packed rows with a mask": (
+        made(4, input_ids=[5] * 6, attention_mask=[1] * 5 + [0], position_ids=[7, 8, 0, 1, 2, 0]),
+        80,
+        200,
+    ),
+    "positions that may run through padding": (made(1, input_ids=[5, 5, 0], position_ids=[0, 1, 2]), 10, None),
+    "ends for each row": (made(4, input_ids=[5] * 6, cu_seq_lens_q=[0, 2, 5, -1]), 80, 200),
+    "an additive mask": (made(4, input_ids=[5, 0, 0], attention_mask=[0.0, -1e4, -torch.inf]), 40, 40),
+    "an additive mask without padding": (made(4, input_ids=[5, 5], attention_mask=[0.0, 0.0]), 40, 80),
+    "a mask of floats": (made(4, input_ids=[5, 0, 0], attention_mask=[1.0, 0.0, 0.0]), 40, 40),
     "two loaders": ({"images": DataLoader(IMAGES, 10), "texts": DataLoader(TEXTS, 2)}, 24, 28),
 }
 
@@ -111,6 +163,16 @@ LOADERS = {
 def test_a_count_is_right_or_null(name):
     loaders, *expected = LOADERS[name]
     assert fit(loaders) == tuple(expected)
+
+
+def test_a_square_batch_does_not_settle_the_layout():
+    fit(DataLoader(of_lengths(2, 4, 3), 4, collate_fn=sequence_first))
+    assert load_run(".").table("steps")["samples"].fillna(0).tolist() == [0, 4, 0]
+
+
+def test_positions_do_not_show_padding_that_is_the_end_of_text_token():
+    loader = made(2, input_ids=[5, 1, 1, 1], position_ids=[0, 1, 2, 3])
+    assert fit(loader, tokenizer=texts.tokenizer(pad="eos")) == (20, None)
 
 
 def test_the_summary_says_why_a_count_is_null():
@@ -216,7 +278,7 @@ def test_packed_positions_may_start_anywhere_and_be_padded(lengths, last, start,
     lengths = [*lengths, last]
     positions = torch.tensor([[start + place for length in lengths for place in range(length)] + [0] * padding])
     batch = {"input_ids": torch.ones_like(positions), "position_ids": positions}
-    assert count(batch) == (len(lengths), sum(lengths), sum(lengths) + padding)
+    assert count(batch, size=8) == (len(lengths), sum(lengths), sum(lengths) + padding)
 
 
 def test_seq2seq_counts_the_targets_and_their_padding(monkeypatch, tmp_path_factory):

@@ -24,6 +24,11 @@ BATCHES = {
     "two texts": ({"pad_id": 0}, {"a_input_ids": IDS, "b_input_ids": IDS}, (2, 10)),
     "targets": ({"pad_id": 0, "has_decoder": True}, {"input_ids": IDS, "labels": [[3, -100], [3, 4]]}, (2, 8)),
     "positions": ({}, {"input_ids": PACKED, "position_ids": POSITIONS}, (3, 8)),
+    "an additive mask": (
+        {},
+        {"input_ids": PACKED, "attention_mask": [[0.0] * 5 + [-1e4] * 3], "seq_idx": [[0] * 8]},
+        (1, 5),
+    ),
     "padded positions": ({"pad_id": 0}, {"input_ids": PACKED, "position_ids": POSITIONS}, (2, 5)),
     "masked positions": ({}, {"input_ids": PACKED, "position_ids": POSITIONS, "attention_mask": PACKED}, (2, 5)),
     "flattened": ({"never_pads": True}, {"input_ids": PACKED, "position_ids": POSITIONS}, (3, 8)),
@@ -51,7 +56,7 @@ def test_no_kind_of_batch_waits_for_the_device(gpu):
     for name, (known, batch, _) in BATCHES.items():
         known = Conventions(**known)
         collator = type("DataCollatorWithFlattening", (), {})() if known.never_pads else None
-        setup = (known, [DataLoader(range(9), None, collate_fn=collator)])
+        setup = (known, [DataLoader(range(9), 2, collate_fn=collator)])
         counter = BatchCounter(gpu.device(), lambda setup=setup: setup)
         counter.on_error, counter.counts_packed_pairs = fail, True
         cases[name] = counter, {key: torch.tensor(value, device=gpu.kind) for key, value in batch.items()}

@@ -3,12 +3,17 @@
 import contextlib
 from typing import Any
 
+from torch.nn.utils.rnn import pad_sequence
+
 from cofcallbacks.recording.batch_parts import Parts
 from cofcallbacks.recording.batch_texts import Uncounted
 
 # Where the samples lie: along the tensors' first or second dimension, or as the items of the lists at some depth.
 Layout = str | int
 FIRST, SECOND = "first", "second"
+_BY_ROWS = (FIRST,)
+# Their collators stack the samples along the first dimension.
+_STACKING = ("torch.utils.data.", "transformers.", "trl.")
 
 
 def _batch_size(loader: Any) -> int | None:
@@ -21,6 +26,15 @@ def _batch_size(loader: Any) -> int | None:
         with contextlib.suppress(AttributeError, TypeError, NotImplementedError):  # No sampler, or one of no length.
             return min(size, len(loader.batch_sampler.sampler))
     return size
+
+
+def _last_batch(loader: Any, full: int | None) -> tuple[int, int] | None:
+    """The number of batches in an epoch and the samples in its last one, where that is short."""
+    with contextlib.suppress(AttributeError, TypeError, NotImplementedError):
+        whole, rest = divmod(len(loader.batch_sampler.sampler), full or 1)
+        if rest and len(loader) == whole + 1:
+            return whole + 1, rest
+    return None
 
 
 def _readings(parts: Parts, rows_per_sample: int) -> dict[Layout, int]:
@@ -37,35 +51,62 @@ def _readings(parts: Parts, rows_per_sample: int) -> dict[Layout, int]:
 
 
 class SampleCounter:
-    """For one loader. A full batch shows the layout, by which the short ones are then read."""
+    """For one loader. Full batches show the layout, by which the short ones are then read."""
 
     def __init__(self, loader: Any = None) -> None:
-        self.layout: Layout | None = None
-        self._full = _batch_size(loader)
+        # Those that fit the batches so far. A square batch leaves two, and so does a pair of lists of two.
+        self.layouts: tuple[Layout, ...] = ()
+        self.full = _batch_size(loader)
+        self._last = _last_batch(loader, self.full)
+        self._batches = 0
         self._has_misfit = False
+        collator = getattr(loader, "collate_fn", None)
+        collator = getattr(collator, "data_collator", collator)  # A Trainer may wrap the user's.
+        self._stacks = str(getattr(collator, "__module__", "")).startswith(_STACKING)
+        self._ruled_out = FIRST if collator is pad_sequence else SECOND if self._stacks else None
         # TRL stacks each pair's chosen and rejected text.
-        collator = type(getattr(loader, "collate_fn", None)).__name__
-        self._rows_per_sample = 2 if collator in ("DataCollatorForPreference", "DataCollatorForVisionPreference") else 1
+        is_paired = type(collator).__name__ in ("DataCollatorForPreference", "DataCollatorForVisionPreference")
+        self.rows_per_sample = 2 if is_paired else 1
 
     def count(self, parts: Parts, sequence_first: bool) -> int | Uncounted:
         """`sequence_first`: the model has layers that take the sequence first."""
-        if self.layout is FIRST and len(lengths := {shape[0] for shape in parts.shapes}) == 1:  # Nearly every batch.
-            samples = lengths.pop() // self._rows_per_sample
-            if samples <= (self._full or 0):
+        self._batches += 1
+        layouts = self.layouts
+        if FIRST in layouts and len(lengths := {shape[0] for shape in parts.shapes}) == 1:  # Nearly every batch.
+            samples = lengths.pop() // self.rows_per_sample
+            # A list of names beside the tensors agrees with them.
+            agree = len(layouts) == 1 or (len(layouts) == 2 and (layouts[1], samples) in parts.lengths.items())
+            if agree and samples <= (self.full or 0):
                 return samples
-        readings, full = _readings(parts, self._rows_per_sample), self._full
+        readings, full = _readings(parts, self.rows_per_sample), self.full
         if full is None:
             return self._without_a_size(parts, readings, sequence_first)
-        if isinstance(self.layout, int) and readings.get(FIRST) == full:
-            self.layout = FIRST  # The list's items were a batch's fields, which happened to number as many.
-        if self.layout is not None and readings.get(self.layout, full + 1) <= full:
-            return readings[self.layout]
-        fitting = next((layout for layout, samples in readings.items() if samples == full), None)
+        if self._ruled_out and SECOND in readings:
+            readings.pop(self._ruled_out, None)
+        known = {layout: readings[layout] for layout in self.layouts if readings.get(layout, full + 1) <= full}
+        if not known:
+            return self._afresh(parts, readings, full, sequence_first)
+        counts = set(known.values())
+        if self._last and self._batches % self._last[0] == 0 and self._last[1] in counts:
+            return self._last[1]
+        if readings.get(FIRST) == full and FIRST not in known and SECOND not in known:
+            self.layouts = _BY_ROWS  # The list's items were a batch's fields, which happened to number as many.
+            return full
+        if len(counts) == 1:
+            self.layouts = tuple(known)
+            return counts.pop()
+        if FIRST in known and SECOND in known and known[FIRST] != known[SECOND]:
+            # The batches were square so far. Without the loader's length this may be the last one, whatever the model.
+            return self._afresh(parts, known, full, sequence_first and self._last is not None)
+        return Uncounted(f"a batch could have {min(counts)} samples or {max(counts)}")
+
+    def _afresh(self, parts: Parts, readings: dict[Layout, int], full: int, sequence_first: bool) -> int | Uncounted:
+        fitting = tuple(layout for layout, samples in readings.items() if samples == full)
         rows = readings.get(FIRST, full + 1)
-        if fitting == SECOND and rows < full and not sequence_first:
+        if fitting[:1] == (SECOND,) and rows < full and not sequence_first:
             return Uncounted(f"a batch of {rows} by {full} could have its samples along either dimension")
-        if fitting is not None:
-            self.layout = fitting
+        if fitting:
+            self.layouts = _BY_ROWS if self._stacks and FIRST in fitting else fitting
             return full
         # Before any full batch. A single row may hold all the samples, end to end.
         is_short = 1 < rows < full and not self._has_misfit and not self._is_a_list(parts, rows)
@@ -76,7 +117,7 @@ class SampleCounter:
 
     def _is_a_list(self, parts: Parts, rows: int) -> bool:
         """Whether the batch could as well be a short list of samples. One of names beside the tensors agrees."""
-        full = self._full or 0
+        full = self.full or 0
         return any(2 < length < full and length != rows for length in parts.lengths.values())
 
     def _without_a_size(self, parts: Parts, readings: dict[Layout, int], sequence_first: bool) -> int | Uncounted:

@@ -58,6 +58,11 @@ class Conventions(NamedTuple):
         return None if self.pad_is_text_too else self.pad_id
 
 
+def _real(mask: Tensor) -> Tensor:
+    """Non-zero at the tokens. A mask of floats with no positive entry is added to the scores: zero is a token."""
+    return mask.sign() == mask.amax().sign() if mask.is_floating_point() else mask
+
+
 class Text:
     """A tensor of ids, with the tensors that are named like it: `query_attention_mask` for `query_input_ids`."""
 
@@ -79,55 +84,73 @@ class Text:
         return value if value is not None and value.shape == self.shape else None
 
     def is_packed(self) -> bool:
-        """Whether the batch marks where sequences begin within a row. Rows with a mask are one sequence each."""
-        if len(self.shape) != 2 or (self.mask is not None and self.shape[0] > 1):
+        """Whether the batch marks where sequences begin within a row."""
+        if len(self.shape) != 2:
             return False
         return self._like_ids("position_ids") is not None or self._lengths_are_given()
 
     def _lengths_are_given(self) -> bool:
         return self.beside("cu_seq_lens_q") is not None or self._like_ids("seq_idx") is not None
 
-    def packed_counts(self, known: Conventions) -> tuple[Any, Any]:
-        """The sequences and the tokens of a packed text."""
+    def transposed(self) -> "Text":
+        """With a row for each column."""
+        turned = {name: self._like_ids(name) for name in (_IDS, "attention_mask", "position_ids", "seq_idx", "labels")}
+        batch = {name: value.T for name, value in turned.items() if value is not None}
+        return Text(batch | {"cu_seq_lens_q": self.beside("cu_seq_lens_q")}, _IDS)
+
+    def packed_counts(self, known: Conventions, is_flattened: bool) -> tuple[Any, Any]:
+        """The sequences and the tokens of a packed text. `is_flattened`: a batch's samples were joined in one row."""
         ids, positions = self.ids, self._like_ids("position_ids")
         if positions is None:
-            if (ends := self.beside("cu_seq_lens_q")) is not None:
-                # A repeated end only fills the tensor up.
-                return ends.diff().count_nonzero(), ids.numel() if known.never_pads else ends.flatten()[-1]
-            numbers = self._batch[self._key.replace(_IDS, "seq_idx")]
-            return (numbers.amax(-1) + 1).sum(), ids.numel() if known.never_pads else self.tokens(known)
+            return self._counts_by_lengths(known)
+        if self.mask is not None:
+            # Only the tokens' positions tell anything. A row may begin in the middle of a sequence.
+            real = _real(self.mask) != 0
+            lowest = torch.where(real, positions, positions.amax()).amin(-1, keepdim=True)
+            return (real & ((positions == lowest) | (real.cumsum(-1) == 1))).count_nonzero(), real.count_nonzero()
         if known.never_pads:
             return (positions == positions[:, :1]).count_nonzero(), ids.numel()
         # Positions may start at any number. Padding repeats one, or counts up like a last sequence of pad tokens.
         goes_on = positions.diff(prepend=positions[:, :1]) > 0
-        if self.mask is not None:
-            real = self.mask != 0
-            return (real & ~goes_on).count_nonzero(), real.count_nonzero()
         numbers = (~goes_on).cumsum(-1)
         if known.pad_id is not None:
             is_text = ids != known.pad_id
             goes_on &= is_text | is_text.roll(1, -1)  # The pad token may begin or end a text as well.
         last = (numbers * goes_on).amax(-1, keepdim=True).clamp(min=1)
-        if known.pad_id is None and ids.size(0) > 1:
+        if not is_flattened:
             return last.sum(), self.tokens(known)  # Positions that run on through a row's padding do not show it.
         real = numbers <= last
         return last.sum(), (real if known.only_pads is None else real & (ids != known.only_pads)).count_nonzero()
 
+    def _counts_by_lengths(self, known: Conventions) -> tuple[Any, Any]:
+        if (lengths := self._lengths()) is not None:
+            shows_padding = self.mask is not None or known.only_pads is not None or known.never_pads
+            return lengths.count_nonzero(), self.tokens(known) if shows_padding else lengths.sum()
+        numbers = self._batch[self._key.replace(_IDS, "seq_idx")]
+        # They may start again in each row or run on. Padding has a lower one.
+        starts = (numbers.diff() > 0).count_nonzero() + (numbers[:, 0] >= 0).count_nonzero()
+        return starts, self.tokens(known)
+
+    def _lengths(self) -> Tensor | None:
+        """From ends for the whole batch or for each row. One that does not rise only fills the tensor up."""
+        ends = self.beside("cu_seq_lens_q")
+        return None if ends is None else ends.diff().clamp(min=0)
+
     def packed_pairs(self) -> Tensor | None:
         """The sum of the squares of the sequences' lengths."""
-        if (ends := self.beside("cu_seq_lens_q")) is not None:
-            return ends.diff().long().square().sum()
+        if (lengths := self._lengths()) is not None:
+            return lengths.long().square().sum()
         if (positions := self._like_ids("position_ids")) is not None:
             return 2 * (positions - positions[:, :1]).sum() + positions.numel()
         return None
 
     def tokens(self, known: Conventions) -> Any:
         if self.mask is not None:
-            return self.mask.count_nonzero()
-        if known.only_pads is not None:
-            return (self.ids != known.only_pads).count_nonzero()
+            return _real(self.mask).count_nonzero()
         if known.never_pads:
             return self.ids.numel()
+        if known.only_pads is not None:
+            return (self.ids != known.only_pads).count_nonzero()
         if known.labels_show_length and (labels := self._like_ids("labels")) is not None:
             places = torch.arange(1, labels.size(-1) + 1, device=labels.device)
             return ((labels != _NO_LABEL) * places).amax(-1).sum()
@@ -143,7 +166,7 @@ class Text:
 
     def target_tokens(self, targets: Tensor, known: Conventions) -> Any:
         if (mask := self.beside("decoder_attention_mask")) is not None and mask.shape == targets.shape:
-            return mask.count_nonzero()
+            return _real(mask).count_nonzero()
         if targets is not self.beside("labels"):  # T5's decoder starts with the pad token, so that shows nothing.
             return Uncounted("decoder_input_ids had neither labels nor a decoder_attention_mask")
         real = targets != _NO_LABEL

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from cofcallbacks.devices.base import Device
 from cofcallbacks.recording.batch_parts import Parts, parts_of
-from cofcallbacks.recording.batch_samples import SECOND, SampleCounter
+from cofcallbacks.recording.batch_samples import FIRST, SECOND, SampleCounter
 from cofcallbacks.recording.batch_texts import Conventions, Text, Uncounted
 from cofcallbacks.recording.entry import Counts
 from cofcallbacks.recording.flop_inputs import other_inputs, summed
@@ -22,6 +22,7 @@ _ARRIVED = (int, type(None))
 _NO_TEXT = Uncounted("a batch had no tensor of input_ids")
 _TOO_MANY = Uncounted("a batch had more parts than are looked at")
 _NOT_ONE_EACH = Uncounted("a batch did not hold one batch of each loader")
+_EITHER_WAY = Uncounted("a batch's packed sequences could run along either dimension")
 _ELSEWHERE = Uncounted("a batch lay on a device that cannot be read without a wait")
 
 
@@ -64,6 +65,14 @@ def _total(counts: Sequence[Any]) -> Any:
     if len(counts) == 1:
         return counts[0]
     return next((count for count in counts if isinstance(count, Uncounted)), None) or sum(counts[1:], counts[0])
+
+
+def _lie_in_rows(text: Text, source: SampleCounter, known: Conventions) -> bool:
+    """Whether a packed text's sequences surely run along its rows. Columns would not outnumber the batch size."""
+    rows, columns = text.shape
+    if source.rows_per_sample > 1:
+        return bool(rows == 1)
+    return bool(rows == 1 or (columns > source.full if source.full else not known.sequence_first))
 
 
 class BatchCounter:
@@ -150,12 +159,19 @@ class BatchCounter:
 
     def _of_texts(self, parts: Parts, source: SampleCounter, known: Conventions) -> Counts:
         packed = [text for text in parts.texts if text.is_packed()]
-        samples: Any = None if packed else source.count(parts, known.sequence_first)
-        along = 0 if source.layout == SECOND else -1
+        samples: Any = None
+        if not packed or not _lie_in_rows(packed[0], source, known):
+            samples = source.count(parts, known.sequence_first)
+            if packed and source.rows_per_sample == 1 and isinstance(samples, int):
+                # Each of those rows or columns may hold several samples.
+                samples = _EITHER_WAY if FIRST in source.layouts and SECOND in source.layouts else None
+        along = 0 if SECOND in source.layouts and FIRST not in source.layouts else -1
+        reads_packing = samples is None
         tokens, padded = [], 0
         for text in parts.texts:
-            if text in packed:
-                sequences, real = text.packed_counts(known)
+            if reads_packing and text in packed:
+                rows = text.transposed() if along == 0 else text
+                sequences, real = rows.packed_counts(known, rows.shape[0] == 1 < (source.full or 0))
                 samples = sequences if samples is None else samples  # A query and its answer are one sample.
             else:
                 real = 0 if self.count_tokens else text.tokens(known)
@@ -168,9 +184,10 @@ class BatchCounter:
                 padded += shape.numel()
                 self.sizes.pairs += shape.numel() * shape[along]
         self.sizes.padded_tokens += padded
-        if packed:
+        # A kernel goes by the mask where rows have one.
+        if packed and along and (apart := [text for text in packed if text.mask is None or text.shape[0] == 1]):
             self.sizes.packed_batches += 1
-            self._packed += packed if self.counts_packed_pairs else ()
+            self._packed += apart if self.counts_packed_pairs else ()
         return samples, _total(tokens), padded
 
     def _add_inputs(self) -> None:
