@@ -131,7 +131,8 @@ def test_unfreezing_in_lightning_costs_the_mfu_and_freezing_at_the_end_does_not(
             return self.layer(batch).sum()
 
         def on_train_end(self):
-            self.freeze()
+            if not unfrozen:
+                self.freeze()
 
     module = Module(None)
     module.layer = nn.Sequential(nn.Linear(8, 8).requires_grad_(False), nn.Linear(8, 8))

@@ -76,8 +76,8 @@ class FlopsProbe(Probe):
             self.recorder.counter.measures_inputs = False
         if len(self._before) <= _WARM_UP_MOST:
             self.wake_step = step + 1
-        else:  # Ever more rarely, yet so that no twentieth of the run goes unseen.
-            self.wake_step = step + 1 + (step - self._first_step) // 20 if self._frozen else math.inf
+        else:  # Ever more rarely, yet so that no fiftieth of the run goes unseen.
+            self.wake_step = step + 1 + (step - self._first_step) // 50 if self._frozen else math.inf
 
     def _begin(self) -> None:
         job = self.recorder.job
