@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.commands import COF_SWEEP, run
+from support.commands import COF_SWEEP, refused, run
 from support.sweeps import summary
 
+from cofcallbacks.errors import InputError
 from cofcallbacks.sweep.from_grid import plan_grid
 
 
@@ -59,7 +60,6 @@ ARGPARSE = [
     ("type=float", ".inf", float("inf")),
     ("type=int", "null", None),
     ("", "~", None),
-    ("type=int, default=5", "null", 5),
     ("type=int_or_none, default=5", "null", None),
     ("type=bool, default=True", "false", False),
     ("type=bool", "true", True),
@@ -70,6 +70,11 @@ ARGPARSE = [
     ("action='store_true'", "yes", True),
     ("action='store_false'", "true", True),
     ("action='store_false'", "false", False),
+    ("action='store_true', default=True", "true", True),
+    ("action='store_const', const=True, default=False", "true", True),
+    ("action='store_const', const=True, default=False", "false", False),
+    ("action='store_const', const=16, default=32", "true", 16),
+    ("action='store_const', const=16, default=32", "false", 32),
     ("action=argparse.BooleanOptionalAction, default=True", "false", False),
     ("nargs='+', type=int", "[64, -1]", [64, -1]),
     ("nargs='+', type=float", "[-1e-3, 0.50]", [-0.001, 0.5]),
@@ -90,6 +95,80 @@ def test_argparse(parsed):
     write({"train.py": "\n".join([start, "parser = argparse.ArgumentParser()", *lines, "got = parser.parse_args()"])})
     got = parsed(yaml_grid({f"p{n}x": typed for n, (_, typed, _) in enumerate(ARGPARSE)}))
     same(vars(got), {f"p{n}x": value for n, (_, _, value) in enumerate(ARGPARSE)})
+
+
+def argparse_script(*calls):
+    lines = ["import argparse, sys", "p = argparse.ArgumentParser()", "loaded = {'x': True}"]
+    write({"train.py": "\n".join([*lines, *(f"p.{call}" for call in calls), "got = vars(p.parse_args())"])})
+
+
+ON, OFF = "add_argument('--x', action='store_true')", "add_argument('--no_x', action='store_false', dest='x')"
+
+
+@pytest.mark.parametrize("value", [True, False])
+@pytest.mark.parametrize(
+    "calls",
+    [
+        [ON, OFF],
+        [OFF, ON],
+        [OFF],
+        [ON, OFF, "set_defaults(x=True)"],
+        ["set_defaults(x=True)", ON, OFF],
+        [ON, OFF, "set_defaults(x=None)"],
+        [ON, OFF, "set_defaults(**loaded)"],
+        ["set_defaults(x=True)", "add_argument('--x', action='store_true', default=False)"],
+        ["add_argument('--x', action='store_false', dest='x')"],
+        ["add_argument('--x', action='store_const', const=False, default=True)"],
+        ["add_argument('-o', dest='x', action='store_true')"],
+    ],
+)
+def test_a_switch_ends_up_as_the_grid_says(parsed, calls, value):
+    argparse_script(*calls)
+    assert parsed(yaml_grid({"x": json.dumps(value)}))["x"] is value
+
+
+@pytest.mark.parametrize("value", [True, False])
+def test_a_flag_for_another_variable_is_true_where_it_is_given(parsed, value):
+    argparse_script(ON, OFF)
+    assert parsed(yaml_grid({"no_x": json.dumps(value)}))["x"] is not value
+
+
+def test_bare_flags_leave_nothing_out_that_would_be_true(parsed):
+    argparse_script(ON, OFF, "set_defaults(x=True)")
+    command = '["${interpreter}", "${program}", "${args_no_boolean_flags}"]'
+    assert parsed(yaml_grid({"x": "false"}, command))["x"] is False
+
+
+@pytest.mark.parametrize(
+    ("calls", "typed", "remedy"),
+    [
+        ([ON, "set_defaults(x=True)"], "false", "BooleanOptionalAction"),
+        ([ON, "set_defaults(**loaded)"], "false", "args_no_boolean_flags"),
+        (["add_argument('--x', action='store_true', default=sys.flags.debug)"], "false", "default is sys.flags.debug"),
+        ([ON], "null", "Write true or false"),
+        (["add_argument('--x', type=float, default=1.0)"], "null", "default is 1.0. Write the value"),
+        (["add_argument('--x')", "set_defaults(x=5)"], "null", "default is 5"),
+    ],
+)
+def test_a_value_that_would_not_arrive_is_refused(calls, typed, remedy):
+    argparse_script(*calls)
+    with pytest.raises(InputError, match=remedy):
+        plan_grid(yaml_grid({"x": typed}))
+
+
+def test_a_null_for_a_field_with_a_default_starts_nothing():
+    script = "from transformers import HfArgumentParser\n@dataclass\nclass A:\n    clip: float = field(default=1.0)"
+    write({"train.py": script, "grid.yaml": "program: train.py\nparameters: {clip: [2.0, null]}"})
+    assert "parameters.clip: argparse has no word for null" in refused(COF_SWEEP, "grid.yaml")
+    assert not Path("cof_sweeps").exists()
+
+
+@pytest.mark.parametrize("after", [["data/x"], ["data/x", "--x"], ["--x", "data/x"], ["--", "data/x"]])
+@pytest.mark.parametrize("layers", [[], [1], [1, -2]])
+def test_a_list_swallows_no_positional_argument(parsed, after, layers):
+    argparse_script(ON, "add_argument('--layers', nargs='*', type=int)", "add_argument('data')")
+    got = parsed(yaml_grid({"layers": layers}, json.dumps(["${interpreter}", "${program}", "${args}", *after])))
+    assert got == {"layers": layers, "data": "data/x", "x": "--x" in after}
 
 
 @pytest.mark.trainer
@@ -274,7 +353,7 @@ def test_one_parameter_in_the_command_is_written_for_the_parser_too():
     items = ["--layers", "${params.a}", "--layers=${params.a}", "--limit=${params.b}", "out/${params.c}"]
     items += ["--limit", "${params.b}", "--version", "${params.c}"]
     grid = yaml_grid({"a": "[1, 2]", "b": "null", "c": "1.10"}, json.dumps(["${interpreter}", "${program}", *items]))
-    assert arguments(grid) == [[*WORDS, *WORDS, "out/1.10", "--version", "1.10"]]
+    assert arguments(grid) == [["out/1.10", *WORDS, *WORDS, "--version", "1.10"]]
 
 
 @pytest.mark.parametrize("name", ["grid.json", "grid.yaml"])

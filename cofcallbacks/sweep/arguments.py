@@ -7,7 +7,9 @@ from dataclasses import replace
 from decimal import Decimal
 from typing import Any
 
-from cofcallbacks.sweep.script_parser import Option
+from cofcallbacks.errors import InputError
+from cofcallbacks.masking import mask
+from cofcallbacks.sweep.declarations import Option
 from cofcallbacks.sweep.spelling import Digits, SpelledFloat, as_number
 
 _JSON_NUMBER = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?([eE][+-]?\d+)?")
@@ -19,6 +21,10 @@ _HYDRA_TOKEN = re.compile(r"\$\{[^}]+\}|\\[\\()\[\]{}:=, ]|[\w/:+.\\$%*@?| -]", 
 _HYDRA_OWN = re.compile(r"""\[.*\]|\{.*:.*\}|'([^'\\]|\\.)*'|"([^"\\]|\\.)*\"""", re.DOTALL)
 # Text that would lose characters as a number: 1.10, 2024_01.
 _HYDRA_LOSSY = re.compile(r"[+-]?(\d*\.\d+0|\d+(_\d+)+)")
+
+
+class OpenList(list[str]):
+    """An option's words, where the parser would take a positional argument after them for one more."""
 
 
 def _nested(value: Any, scalar: Callable[[Any], str], key: Callable[[str], str]) -> str:
@@ -80,18 +86,47 @@ def _words(values: list[Any], option: Option) -> list[str]:
     ]
 
 
+def _left_out(name: str, option: Option) -> list[str]:
+    """argparse has no word for None, so the option keeps its default."""
+    if option.default == "None":
+        return []
+    remedy = "true or false" if option.switch else "the value that you mean, or give it a `type` that reads 'None'"
+    raise InputError(
+        f"parameters.{name}: argparse has no word for null, and the option's default is "
+        f"{mask(option.default, name)}. Write {remedy}."
+    )
+
+
 def for_argparse(name: str, value: Any, option: Option) -> list[str]:
-    is_flag = option.flag_means is not None
-    if value is None and (is_flag or not option.texts & {"None", "none", "null"}):
-        return []  # argparse has no word for None, so the option keeps its default.
-    if is_flag or option.type == "bool":
+    if value is None and (option.switch or not option.texts & {"None", "none", "null"}):
+        return _left_out(name, option)
+    if option.switch or option.type == "bool":
         value = bool(value) if value in (0, 1) else _SWITCH_WORDS.get(str(value).lower(), value)
-    if is_flag and isinstance(value, bool):
-        opposite = [f"--no-{name}"] if option.action == "BooleanOptionalAction" else []
-        return [f"--{name}"] if value == option.flag_means else opposite
+    if option.switch and isinstance(value, bool):
+        if (flags := option.switch.when_true if value else option.switch.when_false) is None:
+            raise InputError(
+                f"parameters.{name}: no flag of the script makes it {str(value).lower()}, and its default is "
+                f"{option.default}. Declare it with argparse.BooleanOptionalAction. If a flag that is left out means "
+                "false, put ${args_no_boolean_flags} in `command`."
+            )
+        return list(flags)
     if isinstance(value, list) and option.action == "append":
-        return [word for item in value for word in for_argparse(name, item, replace(option, action="store"))]
+        groups = [for_argparse(name, item, replace(option, action="store")) for item in value]
+        words = [word for group in groups for word in group]
+        return OpenList(words) if groups and isinstance(groups[-1], OpenList) else words
     if isinstance(value, list) and option.takes_words:
         words = _words(value, option)
-        return [f"--{name}={words[0]}"] if len(words) == 1 else [f"--{name}", *words]
+        if len(words) == 1:
+            return [f"--{name}={words[0]}"]
+        return OpenList([f"--{name}", *words]) if option.is_greedy else [f"--{name}", *words]
     return [f"--{name}={_word(value, option)}"]
+
+
+def joined(groups: list[list[str]]) -> list[str]:
+    """One command. A list moves behind the positional arguments that it would swallow."""
+    words: list[str] = []
+    for group in reversed(groups):
+        options = (index for index, word in enumerate(words) if word.startswith("-"))
+        place = next(options, len(words)) if isinstance(group, OpenList) else 0
+        words[place:place] = group
+    return words

@@ -11,9 +11,10 @@ from typing import Any
 from cofcallbacks.errors import log, suggest
 from cofcallbacks.masking import is_credential, mask
 from cofcallbacks.sweep.arguments import as_text as as_text
-from cofcallbacks.sweep.arguments import for_argparse, for_hydra, for_jsonargparse
+from cofcallbacks.sweep.arguments import for_argparse, for_hydra, for_jsonargparse, joined
 from cofcallbacks.sweep.axes import Configuration
-from cofcallbacks.sweep.script_parser import Option, ScriptParser, read_parser
+from cofcallbacks.sweep.declarations import Option
+from cofcallbacks.sweep.script_parser import ScriptParser, read_parser
 from cofcallbacks.sweep.source import Problems
 
 DEFAULT_COMMAND = ["${interpreter}", "${program}", "${args}"]
@@ -60,6 +61,9 @@ class _Script:
         return [f"{name}={for_hydra(value) if is_hydra else as_text(value)}"]
 
     def with_bare_flags(self, name: str, value: Any) -> list[str]:
+        option = self.option(name)
+        if value is False and option.default == "True" and option.action != "store_false":
+            return self.with_hyphens(name, value)  # Left out, it would be true.
         return [f"--{name}"] if value is True else [] if value is False else self.with_hyphens(name, value)
 
     def text(self, value: Any) -> str:
@@ -79,7 +83,7 @@ class _Script:
     def pair(self, before: str, item: str, configuration: Configuration) -> list[str] | None:
         """The words for both of `--lr`, `${params.lr}`, where the value may change the option's form."""
         found, name = _PARAMETER.fullmatch(item), before.removeprefix("--")
-        is_option = re.fullmatch(r"--\w[\w.-]*", before) and self.option(name).flag_means is None
+        is_option = re.fullmatch(r"--\w[\w.-]*", before) and self.option(name).switch is None
         if found and is_option and self._kind in ("argparse", "dataclasses"):
             value = configuration[found[1]]
             return self.with_hyphens(name, value) if isinstance(value, list | bool | None) else None
@@ -149,15 +153,15 @@ def build(template: Sequence[str], program: str | None, configuration: Configura
             return script.text(configuration[macro.removeprefix("params.")])
         return os.environ.get(macro.removeprefix("envvar:"), "") if macro.startswith("envvar:") else words[macro]
 
-    command: list[str] = []
+    groups: list[list[str]] = []
     for before, item in zip(["", *template], template, strict=False):
         if form := _FORMS.get(item[2:-1]) if item.startswith("${") and item.endswith("}") else None:
-            command += [word for name, value in configuration.items() for word in form(script, name, value)]
+            groups += [form(script, name, value) for name, value in configuration.items()]
         elif item == "${args_json}":
-            command.append(as_text(configuration))
+            groups.append([as_text(configuration)])
         elif (both := script.pair(before, item, configuration)) is not None:
-            command[-1:] = both
+            groups[-1] = both
         else:
             given = script.item(before, item, configuration)
-            command += [_MACRO.sub(substitute, item)] if given is None else given
-    return command
+            groups.append([_MACRO.sub(substitute, item)] if given is None else given)
+    return joined(groups)
