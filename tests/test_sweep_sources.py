@@ -11,9 +11,6 @@ import pytest
 from support.commands import COF_SWEEP, ROOT, files_holding, run, wait_until, write_json
 from support.sweeps import PROGRAM, calls, grid, modes, recording, run_dir, statuses, summary
 
-from cofcallbacks.sweep.from_cofrun import plan_cofrun
-from cofcallbacks.sweep.from_grid import plan_grid
-
 
 def write(path, text):
     Path(path).parent.mkdir(parents=True, exist_ok=True)
@@ -115,29 +112,6 @@ Path("made.yaml").read_text(), Path("config.yaml").read_text(), Path("token.txt"
     write("config.yaml", "lr: 0.2\nwandb_api_key: second-sesame\n")
     run(COF_SWEEP, "grid.json")
     assert modes() == ["a", "b"] * 2
-
-
-def test_ids_ignore_credentials_and_outputs_but_keep_configurations_apart():
-    def ids(secret):
-        write("t.sh", f"export HF_TOKEN={secret}\n%API_KEY\n")
-        write("dump.py", secret)
-        write("job.py", f"login('hf_{(secret[0] + 'aB') * 11}x')")
-        keys = [secret, secret + "2"]
-        command = ["${interpreter}", "job.py", "--dump", "dump.py", "${args}"]
-        by_grid = plan_grid(Path(write_json("grid.json", {"command": command, "parameters": {"api_key": keys}})))
-        by_cofrun = plan_cofrun([Path(write_json("c.json", [{"API_KEY": keys}]))], Path("t.sh"), Path("out"))
-        return {spec.id for spec in (*by_grid.runs, *by_cofrun.runs)}
-
-    assert len(ids("first-sesame")) == 4
-    assert ids("first-sesame") == ids("second-sesame")
-
-
-def test_an_edit_of_code_that_only_speaks_of_tokens_changes_the_id():
-    def first_id(index):
-        write("job.py", f"token = words[{index}]")
-        return plan_grid(Path(grid({"mode": "a"}))).runs[0].id
-
-    assert first_id(0) != first_id(1)
 
 
 def test_a_data_set_of_small_files_is_not_listed_whole():

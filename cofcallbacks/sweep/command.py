@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from cofcallbacks.errors import log, suggest
-from cofcallbacks.masking import is_credential, mask
+from cofcallbacks.masking import is_credential
 from cofcallbacks.sweep.arguments import as_text as as_text
 from cofcallbacks.sweep.arguments import for_argparse, for_hydra, for_jsonargparse, joined
 from cofcallbacks.sweep.axes import Configuration
 from cofcallbacks.sweep.declarations import Option
+from cofcallbacks.sweep.fingerprint import doubtful
 from cofcallbacks.sweep.script_parser import ScriptParser, read_parser
 from cofcallbacks.sweep.source import Problems
 
@@ -120,7 +121,7 @@ def variables(template: Sequence[str]) -> dict[str, str]:
     )
     values = {name: os.environ.get(name, "") for name in names}
     return {
-        f"${name}": value for name, value in values.items() if not is_credential(name) and mask(value, name) == value
+        f"${name}": value for name, value in values.items() if not is_credential(name) or any(doubtful(value, name))
     }
 
 

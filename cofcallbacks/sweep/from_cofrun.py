@@ -118,7 +118,7 @@ def plan_cofrun(configs: Sequence[Path], template: Path, output: Path, extra_pro
     runs: dict[str, RunSpec] = {}
     choices = []
     expanded = {config: axes.expand(found) for config, found in axes_by_config.items()}
-    ids = configuration_ids(itertools.chain(*expanded.values()), digest, *extra_providers)
+    ids = iter(configuration_ids(list(itertools.chain(*expanded.values())), digest, *extra_providers))
     for config, configurations in expanded.items():
         names = []
         for parameters in configurations:

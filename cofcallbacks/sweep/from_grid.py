@@ -12,6 +12,7 @@ from cofcallbacks.capture import providers
 from cofcallbacks.errors import InputError
 from cofcallbacks.masking import mask, mask_command
 from cofcallbacks.sweep import axes, command
+from cofcallbacks.sweep.fingerprint import doubtful, sealed
 from cofcallbacks.sweep.grid import Grid, validate
 from cofcallbacks.sweep.plan import Plan, RunSpec, configuration_ids
 from cofcallbacks.sweep.source import Problems, read_source
@@ -86,12 +87,14 @@ def plan_grid(path: Path, extra_providers: Sequence[str] = ()) -> Plan:
     axes.refuse_if_too_many((axes.size(all_axes) + len(grid.include)) * grid.repeats)
 
     env, digest = {name: str(value) for name, value in grid.env.items()}, digest_of_files(files)
+    variables = env | command.variables(template)
+    shown = [mask_command(template), mask(variables)]
     # Providers such as Valgrind change the numbers, so their runs are other runs.
     shared = [
-        mask_command(template),
-        mask(env | command.variables(template)),
+        *shown,
         digest,
         *([] if set(chosen) == set(providers.DEFAULT) else [sorted(chosen)]),
+        *sealed([*doubtful(template, shown=shown[0]), *doubtful(variables)], [shown, digest]),
     ]
     firsts: dict[str, RunSpec] = {}
     configurations = axes.expand(all_axes, grid.exclude, grid.include)[: grid.run_cap]

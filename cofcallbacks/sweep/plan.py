@@ -2,25 +2,35 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from cofcallbacks.masking import mask
+from cofcallbacks.sweep.fingerprint import doubtful, sealed
 
 
 def _digest(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:12]
 
 
-def configuration_ids(configurations: Iterable[dict[str, Any]], *shared: Any) -> Iterator[str]:
-    """A new credential changes no id. Configurations that differ in nothing else are told apart by their order."""
-    alike: dict[str, dict[str, int]] = {}
-    for parameters in configurations:
-        name = _digest(mask(parameters), *shared)
-        places = alike.setdefault(name, {})
-        place = places.setdefault(_digest(parameters), len(places))
-        yield _digest(name, place) if place else name
+def configuration_ids(configurations: Sequence[dict[str, Any]], *shared: Any) -> list[str]:
+    """A new credential changes no id, unless it is all that tells two configurations apart."""
+    # Values that are hidden are sealed one by one, so that a large grid pays for each only once.
+    names = [
+        _digest(shown, *shared, *(seal for value in doubtful(each, shown=shown) for seal in sealed([value], shared)))
+        for each in configurations
+        for shown in [mask(each)]
+    ]
+    alike = Counter(name for name, _ in set(zip(names, map(_digest, configurations), strict=True)))
+
+    def by_credentials(parameters: dict[str, Any]) -> list[list[str]]:
+        hidden = (value for name, value in sorted(parameters.items()) if mask(value, name) != value)
+        return [sealed([json.dumps(value, sort_keys=True)], shared) for value in hidden]
+
+    pairs = zip(names, configurations, strict=True)
+    return [_digest(name, by_credentials(each)) if alike[name] > 1 else name for name, each in pairs]
 
 
 def run_id(configuration: str, repeat: int) -> str:

@@ -12,11 +12,12 @@ from typing import Any, TextIO
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from cofcallbacks.analysis.wording import duration, number
-from cofcallbacks.masking import known_secrets, mask, mask_text
+from cofcallbacks.masking import mask
 from cofcallbacks.report.content import plural
 from cofcallbacks.report.sweep_table import label
 from cofcallbacks.report.terminal import console, plain
 from cofcallbacks.sweep import folder
+from cofcallbacks.sweep.log_secrets import masked_log
 from cofcallbacks.sweep.plan import RunSpec
 
 _TAIL_LINES = 12
@@ -84,7 +85,6 @@ class SweepProgress(Progress):
         self.console.print(plain(line), style="red" if failed else None, soft_wrap=True)
         if failed and (log := run / result.get("log", "log.txt")).exists():
             tail = folder.log_tail(log, _TAIL_LINES, result.get("log_from_byte", 0))
-            secrets = known_secrets() | known_secrets(spec.command, spec.parameters | spec.env)
-            secrets |= self._secrets | folder.secrets_in_shell(spec.scripts.values())
-            for text in [*mask_text(tail, secrets).splitlines(), f"(the whole log is {log})"]:
+            tail = masked_log(tail, spec, run, result, self._secrets)
+            for text in [*tail.splitlines(), f"(the whole log is {log})"]:
                 self.console.print(plain(f"    {text}"), style="dim", soft_wrap=True)

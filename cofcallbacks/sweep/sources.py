@@ -10,8 +10,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TypedDict
 
-from cofcallbacks.masking import is_credential, mask_text
+from cofcallbacks.masking import is_credential
 from cofcallbacks.schema import MIB
+from cofcallbacks.sweep.fingerprint import code_without_credentials, config_without_credentials
 
 ABSENT, UNKNOWN = "absent", "unknown"
 OUR_SITE = "${site}"
@@ -19,8 +20,6 @@ OUR_SITE = "${site}"
 _CODE = (".py", ".so", ".cu", ".cpp")
 _CACHES = (".cache", ".git", ".triton", "torchinductor_")
 _CONFIG_BYTES_MOST = MIB
-# Names in small letters are most of a file's long words, and no token looks like that.
-_LONG_WORD = re.compile(r"(?<![\w.-])(?![a-z_.]+(?![\w.-]))[\w.-]{20,}")
 _ENTRY = re.compile(r"(\w+) (\d+) (/.+)", re.DOTALL)
 _SEPARATORS = re.compile(r"""[\s=,@;'"\[\]()]+""")
 
@@ -36,13 +35,16 @@ class Sources(TypedDict):
     sites: list[str]
 
 
+def is_code(file: Path) -> bool:
+    return file.suffix in _CODE
+
+
 def without_credentials(file: Path) -> bytes:
-    """In code, only a credential's shape counts: `token = words[0]` is no secret, and an edit of it matters."""
     content = file.read_bytes()
     if b"\0" in content:
         return content
     text = content.decode("utf-8", "surrogateescape")
-    text = _LONG_WORD.sub(lambda word: mask_text(word[0]), text) if file.suffix in _CODE else mask_text(text)
+    text = code_without_credentials(text) if is_code(file) else config_without_credentials(text)
     return text.encode("utf-8", "surrogateescape")
 
 
@@ -58,7 +60,7 @@ def digest_if_source(file: Path) -> str | None:
     try:
         if not file.is_file():
             return None if file.exists() else ABSENT
-        if file.suffix not in _CODE and (
+        if not is_code(file) and (
             is_credential(file.stem) or file.stat().st_size > _CONFIG_BYTES_MOST or b"\0" in file.read_bytes()
         ):
             return None
@@ -159,7 +161,7 @@ class SourceLog:
         elif digest := digest_if_source(file):
             self._sources["files"][name] = digest if _changed_ns(file) == changed_ns else UNKNOWN
             # New since the run began. In code that is a person's edit, unless the command names it or it is gone.
-            may_be_made = file.suffix not in _CODE or file in self._named or digest == ABSENT
+            may_be_made = not is_code(file) or file in self._named or digest == ABSENT
             if changed_ns >= self._started_ns and may_be_made:
                 self._sources["perhaps_written"].append(name)
 
