@@ -4,6 +4,8 @@ Names load on first use, so importing the package loads neither torch nor a trai
 """
 
 import importlib
+import os
+import sys
 from typing import TYPE_CHECKING, Any
 
 from cofcallbacks.schema import VERSION
@@ -30,6 +32,10 @@ if TYPE_CHECKING:
     from cofcallbacks.manual.timers import coftimer as coftimer
 
 __version__ = VERSION
+
+# A sweep must learn which code a run uses, also where a wrapper or `python -I` kept its start-up hook out.
+if os.environ.get("COF_OPENED") and "cof_opened" not in sys.modules:
+    importlib.import_module(f"{__name__}.capture.startup.cof_opened").start(os.environ["COF_OPENED"], is_late=True)
 
 _NAMES_BY_MODULE = {
     "analysis.run": ["load_run"],

@@ -110,3 +110,9 @@ raise RuntimeError(f"no login for {secret} at {secret[::-1]} today")
     done = run(COF_SWEEP, recording(body, {"a": 1}), status=1)
     assert {"    trying ***", "    RuntimeError: no login for *** at *** today"} <= set(done.stderr.splitlines())
     assert [file.name for file in files_holding("cof_sweeps", "open sesame")] == ["log.txt"]
+
+
+def test_a_word_that_ends_like_a_config_is_not_stored_as_an_absent_one():
+    Path("run.sh").write_text("export HF_TOKEN=open-sesame\ntrue https://bob:sesame1@host/a.yaml b.yaml")
+    run(COF_SWEEP, grid({"a": 1}, command=["sh", "run.sh", "${args}"]))
+    assert files_holding("cof_sweeps", "sesame") == []

@@ -114,8 +114,101 @@ Path("made.yaml").read_text(), Path("config.yaml").read_text(), Path("token.txt"
     assert modes() == ["a", "b"] * 2
 
 
+def grown_after(edits, command):
+    """The modes that run when the grid grows: first with no edit, then after each."""
+    ran = []
+    for count, (file, text) in enumerate([("notes.md", ""), ("notes.md", "no source"), *edits], 1):
+        write(file, text)
+        Path("calls.jsonl").unlink(missing_ok=True)
+        run(COF_SWEEP, write_json("grid.json", {"command": command, "parameters": {"mode": list("abcde"[:count])}}))
+        ran.append("".join(modes()))
+    return ran[1:]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("line", "body"),
+    [
+        ("PYTHONPATH=lib {python} job.py", "import model"),
+        ("export PYTHONPATH=$PWD/lib:other; {python} -m job", "import model"),
+        ("{python} -E job.py", "sys.path.append('lib'); import model"),
+        # No reading of the source would find these.
+        ("PYTHONPATH=lib:{root} {python} job.py", "__import__('mo' + 'del'); import cofcallbacks"),
+        ("{python} -I job.py", "sys.path[:0] = ['lib', {root!r}]; import cofcallbacks; __import__('mo' + 'del')"),
+    ],
+)
+def test_a_wrapper_that_keeps_the_hook_out_hides_no_edit(line, body):
+    write("lib/model.py", "open('conf/' + 'size.yaml')\n# As in @hydra.main(config_path='../conf')")
+    write("conf/size.yaml", "size: 1")
+    write("job.py", PROGRAM + body.format(root=str(ROOT)))
+    write("run.sh", line.format(python=sys.executable, root=ROOT) + ' "$@"')
+    edits = [("conf/size.yaml", "size: 22"), ("lib/model.py", "SIZE = 22")]
+    assert grown_after(edits, ["sh", "run.sh", "${args}"]) == ["b", "abc", "abcd"]
+
+
+@pytest.mark.slow
+def test_a_training_that_tells_nothing_ranks_only_within_its_launch():
+    command = ["env", "-u", "COF_OPENED", "${interpreter}", "${program}", "${args}"]
+    for _ in range(2):
+        run(COF_SWEEP, recording("train()", {"mode": ["a", "b"]}, command=command))
+    assert (speeds(), modes()) == ({"a": 40, "b": 40}, ["a", "b"])
+    done = run(COF_SWEEP, grid({"mode": ["a", "b", "c"]}, command=command), "--range", "1-2")
+    assert "1 stale run again: the code that was used is not recorded" in done.stderr
+    assert statuses() == {"a": "stale", "b": "completed", "c": "completed"}
+
+
+@pytest.mark.slow
+def test_edits_that_no_plain_read_gives_away():
+    write("job.py", PROGRAM + "import importlib; importlib.import_module('way_' + mode)")
+    ways = {
+        "optional": "import os\nos.path.exists('local.yaml') and open('local.yaml')",
+        "group": "open('conf/config.yaml')",
+        "crowded": "import glob\n[open(name).close() for name in sorted(glob.glob('many/*'))]",
+        "hub": "import sys\nsys.path.append('.cache/hub')\nimport hubconf",
+        "updatable": "open('updatable.json', 'r+').read()",
+        "saved": "import json\nconfig = json.load(open('saved.json'))\njson.dump(config, open('saved.json', 'w'))",
+        "untouched": "open('.cache/index.json')",
+    }
+    for way, code in ways.items():
+        write(f"way_{way}.py", code)
+    edited = ["many/49.json", ".cache/hub/hubconf.py", "updatable.json", "saved.json", ".cache/index.json"]
+    for file in (*edited, *(f"many/{number}.json" for number in range(10, 49))):
+        write(file, "1\n")
+    write("conf/config.yaml", "defaults:\n  - optional local: default\n")
+    for _ in range(2):
+        run(COF_SWEEP, grid({"mode": list(ways)}))
+    for file in (*edited, "local.yaml", "conf/local/default.yaml"):
+        write(file, "22\n")
+    for chosen in ("0-3", "0-6", "0-6"):
+        run(COF_SWEEP, "grid.json", "--range", chosen)
+    assert modes() == [*ways, *list(ways)[:-1]]
+
+
+@pytest.mark.slow
+def test_what_a_shell_script_sources_is_known():
+    write("job.py", PROGRAM)
+    write("bin/common.sh", '. "${BASH_SOURCE%/*}/sizes.sh"')
+    write("bin/sizes.sh", "W=1")
+    lines = ['source "$(dirname "$0")/common.sh"', "[ -f $PWD/local.sh ] && . $PWD/local.sh"]
+    write("bin/run.sh", "\n".join([*lines, f'{sys.executable} job.py "$@"']))
+    edits = [("bin/sizes.sh", "W=22"), ("local.sh", "W=3")]
+    assert grown_after(edits, ["bash", "bin/run.sh", "${args}"]) == ["b", "abc", "abcd"]
+
+
+@pytest.mark.slow
+def test_runs_that_leave_the_ranking_are_accounted_for():
+    shutil.copytree(ROOT / "tests/records/format-1/sweep", "cof_sweeps/grid")
+    said = run(COF_SWEEP, grid({"mode": "a"})).stderr
+    assert "Leaving 2 finished runs on disk and out of the ranking: an older cofcallbacks made the ids" in said
+    assert "Leaving" not in run(COF_SWEEP, "grid.json").stderr
+    assert "ranking: the grid has other parameters." in run(COF_SWEEP, grid({"mode": "b"})).stderr
+    assert "ranking: the command, `env`," in run(COF_SWEEP, grid({"mode": "b"}, env={"A": "1"})).stderr
+    write("job.py", "")
+    assert "ranking: the program has changed." in run(COF_SWEEP, "grid.json").stderr
+
+
 def test_a_data_set_of_small_files_is_not_listed_whole():
-    for number in range(200):
+    for number in range(400):
         write(f"labels/{number}.json", "{}")
     write("job.py", PROGRAM + "[path.read_text() for path in Path('labels').iterdir()]\nopen('job.yaml')")
     write("job.yaml", "")

@@ -94,6 +94,7 @@ def _switch(name: str, own: _Declared, everyone: Sequence[_Declared], default: s
         return Switch((flag,), (f"--no-{flag[2:]}",))
     opposite = _OPPOSITES.get(own.const or "")
     twin = next(((it.flags[0],) for it in everyone if opposite and (it.dest, it.const) == (own.dest, opposite)), None)
+    undone: tuple[str, ...] | None
     if opposite is None:  # Such as `const=torch.float16`.
         undone = None if default in (own.const, _UNSETTLED) else ()
     elif default == opposite or (default in ("None", "0") and opposite == "False" and not twin):

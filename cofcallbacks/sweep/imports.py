@@ -1,6 +1,7 @@
 """Follows a script's imports through its source, without running it."""
 
 import ast
+import os
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -32,8 +33,16 @@ def _imported(file: Path, nodes: list[ast.AST], roots: Sequence[Path]) -> Iterat
             yield from (path for name in names for root in places for path in _module_files(root, name))
 
 
+def _put_on_path(nodes: list[ast.AST]) -> Iterator[str]:
+    """The texts in `sys.path.append(...)` and `sys.path.insert(...)`."""
+    for call in (node for node in nodes if isinstance(node, ast.Call) and node.args):
+        if getattr(call.func, "attr", "") in ("append", "insert") and ast.unparse(call.func).startswith("sys.path."):
+            constants = (node.value for node in ast.walk(call.args[-1]) if isinstance(node, ast.Constant))
+            yield from (text for text in constants if isinstance(text, str))
+
+
 def follow_imports(scripts: Sequence[Path], folders: Sequence[Path]) -> Iterator[tuple[Path, list[ast.AST]]]:
-    """Each file with its nodes, nearest first. Modules are looked for beside the scripts, and in `folders`."""
+    """Each file with its nodes, nearest first. Modules may be in `folders`, the first of which is the current one."""
     roots = list(dict.fromkeys([*(script.parent for script in scripts if script.is_file()), *folders]))
     waiting, seen, left_bytes = list(scripts), set[Path](), _SOURCE_BYTES_MOST
     while waiting:
@@ -48,5 +57,7 @@ def follow_imports(scripts: Sequence[Path], folders: Sequence[Path]) -> Iterator
                 nodes = list(ast.walk(ast.parse(file.read_bytes())))
         except (OSError, SyntaxError, ValueError, RecursionError):
             continue
+        added = (place / text for text in _put_on_path(nodes) for place in (file.parent, *folders[:1]))
+        roots += [Path(os.path.normpath(root)) for root in added]
         waiting += _imported(file, nodes, roots)
         yield file, nodes

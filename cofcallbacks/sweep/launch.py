@@ -13,6 +13,7 @@ from cofcallbacks.report import sweep_table
 from cofcallbacks.report.content import plural
 from cofcallbacks.report.terminal import console, plain, print_listing
 from cofcallbacks.sweep import folder, local, slurm, staleness
+from cofcallbacks.sweep.dropped import why_dropped
 from cofcallbacks.sweep.gpus import slot_environments
 from cofcallbacks.sweep.plan import Plan, RunSpec
 from cofcallbacks.sweep.progress import SweepProgress, output_may_close
@@ -98,8 +99,10 @@ class _Sweep:
             return result["status"] in folder.UNFINISHED or bool(may_retry and self._options.retry_failed)
 
         if any(is_left(by_run[spec.id]) for spec in self._chosen):  # New results are about to join the old ones.
-            unknown = [run_id for run_id, result in by_run.items() if staleness.lacks_sources(result)]
-            by_run |= {run_id: {"status": "stale", "error": staleness.NOT_RECORDED} for run_id in unknown}
+            for run_id in [run_id for run_id, result in by_run.items() if staleness.cannot_be_checked(result)]:
+                by_run[run_id] = {"status": "stale", "error": staleness.NOT_RECORDED}
+                folder.forget_result(folder.run_dir(self._output, run_id))
+                folder.write_result(folder.run_dir(self._output, run_id), by_run[run_id])
         left, reasons = [], []
         for spec in self._chosen:
             result, run = by_run[spec.id], self._run_dir(spec)
@@ -148,8 +151,11 @@ class _Sweep:
             slurm.cancel(self._chosen, self._output)
 
     def run(self) -> int:
-        earlier = (folder.read_result(self._run_dir(spec)) for spec in self._plan.runs)
-        looked = staleness.look_now(earlier, self._chosen[0].cwd)
+        before = folder.read_manifest(self._output)
+        earlier = [folder.read_result(self._run_dir(spec)) for spec in self._plan.runs]
+        looked = staleness.look_now(earlier, self._chosen[0].cwd, before.get("looked", {}))
+        for reason, count in why_dropped(self._output, before, self._plan).items():
+            _say(f"Leaving {plural(count, 'finished run')} on disk and out of the ranking: {reason}.")
         folder.write_manifest(self._output, self._plan, self._options.busy_limit, looked)
         results = Results(self._output)
         left = self._left_to_run(results)

@@ -1,10 +1,8 @@
-"""Which code, config files and installed packages a run uses. The supervisor takes their digests as the run goes."""
+"""The code, config files and installed packages that a run uses, and their digests."""
 
 import contextlib
 import hashlib
-import os
 import re
-import shutil
 import sysconfig
 from collections.abc import Iterable
 from pathlib import Path
@@ -18,13 +16,17 @@ ABSENT, UNKNOWN = "absent", "unknown"
 OUR_SITE = "${site}"
 
 _CODE = (".py", ".so", ".cu", ".cpp")
-_CACHES = (".cache", ".git", ".triton", "torchinductor_")
 _CONFIG_BYTES_MOST = MIB
-_ENTRY = re.compile(r"(\w+) (\d+) (/.+)", re.DOTALL)
-_SEPARATORS = re.compile(r"""[\s=,@;'"\[\]()]+""")
 
 
-class Sources(TypedDict):
+class _Seldom(TypedDict, total=False):
+    # The configs that the run read and then wrote, as it left them.
+    saved_back: dict[str, str]
+    # It trained, and none of its processes told what it opened.
+    unheard: bool
+
+
+class Sources(_Seldom):
     """Paths are relative to the folder in which the run starts, so that a project can move."""
 
     files: dict[str, str]
@@ -75,14 +77,7 @@ def installed(site: str) -> dict[str, tuple[str, Path]]:
     return {info.stem.partition("-")[0].lower(): (info.stem.partition("-")[2], info) for info in sorted(found)}
 
 
-def _changed_ns(file: Path) -> int:
-    try:
-        return file.stat().st_ctime_ns
-    except (OSError, ValueError):
-        return 0
-
-
-class _Site:
+class Site:
     def __init__(self, folder: str) -> None:
         self._installed = installed(folder)
         self._listed: dict[str, set[str]] | None = None
@@ -97,85 +92,3 @@ class _Site:
                     record = (info / "RECORD").read_text("utf-8", "replace")
                     self._listed[name] = set(re.findall(r"\n(\w+)[/.]", "\n" + record))
         return {name: self._installed[name][0] for name, modules in self._listed.items() if module in modules}
-
-
-class SourceLog:
-    """`words` are the command's arguments and the like: any of them may name a file."""
-
-    def __init__(self, lists: Path, cwd: str, runs: Path, words: Iterable[str]) -> None:
-        shutil.rmtree(lists, ignore_errors=True)
-        lists.mkdir()
-        self.env = {"COF_OPENED": str(lists)}
-        self._lists, self._cwd, self._runs = lists, Path(cwd).resolve(), runs
-        self._started_ns = _changed_ns(lists)  # By the file system's clock, which need not be this machine's.
-        self._read_bytes: dict[Path, int] = {}
-        self._sites: dict[str, _Site] = {}
-        self._sources = Sources(files={}, written=[], perhaps_written=[], packages={}, sites=[])
-        self._named: dict[Path, int] = {}
-        self._taken: set[tuple[str, Path]] = set()
-        self._take_named(words)
-
-    def _name(self, file: Path) -> str | None:
-        """None in a cache, and in the runs' own folders."""
-        name = os.path.relpath(file, self._cwd)
-        in_cache = any(folder.startswith(_CACHES) for folder in Path(name).parts[:-1])
-        is_ours = any(map(file.is_relative_to, (self._runs, self._runs.resolve()))) or file.parts[1:2] in (
-            ("dev",),
-            ("proc",),
-        )
-        return None if in_cache or is_ours else name
-
-    def _take_named(self, words: Iterable[str]) -> None:
-        for word in {part for whole in words for part in (whole, whole.partition("=")[2], *_SEPARATORS.split(whole))}:
-            file = Path(os.path.normpath(self._cwd / os.path.expanduser(word)))  # noqa: PTH111  (Path's raises)
-            if file in self._named or not (name := self._name(file)):
-                continue
-            self._named[file] = _changed_ns(file)
-            if self._named[file] and (digest := digest_if_source(file)):
-                self._sources["files"][name] = digest
-                if file.suffix == ".sh":
-                    self._take_named([file.read_text("utf-8", "replace")])
-
-    def poll(self) -> None:
-        for entries in self._lists.glob("*.list"):
-            with entries.open("rb") as file:
-                file.seek(self._read_bytes.get(entries, 0))
-                *whole, unfinished = file.read().split(b"\0")
-                self._read_bytes[entries] = file.tell() - len(unfinished)
-            for entry in filter(None, (_ENTRY.fullmatch(os.fsdecode(entry)) for entry in whole)):
-                kind, changed_ns, path = entry.groups()
-                if (kind, Path(path)) not in self._taken:
-                    self._taken.add((kind, Path(path)))
-                    self._take(kind, int(changed_ns), Path(path))
-
-    def _take(self, kind: str, changed_ns: int, file: Path) -> None:
-        if kind == "package":
-            site = str(file.parent).replace(sysconfig.get_path("purelib"), OUR_SITE)
-            if site not in self._sites:
-                self._sites[site] = _Site(site)
-            self._sources["packages"] |= self._sites[site].versions_behind(file.name.partition(".")[0])
-        elif not (name := self._name(file)):
-            return
-        elif kind == "written":
-            self._sources["written"].append(name)
-        elif digest := digest_if_source(file):
-            self._sources["files"][name] = digest if _changed_ns(file) == changed_ns else UNKNOWN
-            # New since the run began. In code that is a person's edit, unless the command names it or it is gone.
-            may_be_made = not is_code(file) or file in self._named or digest == ABSENT
-            if changed_ns >= self._started_ns and may_be_made:
-                self._sources["perhaps_written"].append(name)
-
-    def finish(self) -> Sources:
-        with contextlib.suppress(OSError):
-            self.poll()
-        shutil.rmtree(self._lists, ignore_errors=True)
-        for file, before_ns in self._named.items():
-            if _changed_ns(file) in (0, before_ns) or file.is_dir() or not (name := self._name(file)):
-                continue
-            if not before_ns:
-                self._sources["written"].append(name)
-            elif ("read", file) not in self._taken and file.suffix != ".sh":
-                self._sources["perhaps_written"].append(name)
-        self._sources["packages"].pop("cofcallbacks", None)
-        self._sources["sites"] = list(self._sites)
-        return self._sources

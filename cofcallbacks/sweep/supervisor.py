@@ -27,7 +27,8 @@ from cofcallbacks.sweep import folder
 from cofcallbacks.sweep.attempt import measured, read_segments
 from cofcallbacks.sweep.cpu_wait import CpuWait, lost_share
 from cofcallbacks.sweep.plan import RunSpec
-from cofcallbacks.sweep.sources import SourceLog, digest_of_files
+from cofcallbacks.sweep.source_log import SourceLog
+from cofcallbacks.sweep.sources import digest_of_files
 
 STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _OOM_SEARCH_LINES = 5
@@ -139,7 +140,7 @@ def _run(spec: RunSpec, run: Path, task: int, parent: int) -> dict[str, Any]:
     reason = outcome["error"] or (None if status == "completed" else "the trainer stopped on an error")
     if status == "completed" and (reason := _trained_apart(segments, tasks)):
         status = "failed"
-    result["sources"] = [sources.finish()]
+    result["sources"] = [sources.finish(any(segment.trained for segment in segments))]
     result["lost_share"] = lost_share(waits.intervals, _periods(segments))
     result["lost_share_of_run"] = lost_share(waits.intervals, _ALWAYS)
     return {"status": status, "error": reason, **result, "log": log_path.name, "log_from_byte": from_byte}

@@ -1,7 +1,8 @@
-"""Lists the code and the config files that a process of a sweep's run opens. sweep/sources.py reads the list.
+"""Lists the code and the config files that a process of a sweep's run opens. sweep/source_log.py reads it.
 
 This runs in any interpreter that the command starts, so it imports nothing that Python has not loaded already.
-An entry is `KIND CHANGED_NS PATH` and a NUL. The kinds are `read`, `written` and `package`.
+An entry is `KIND CHANGED_NS PATH` and a NUL. The kinds are `read`, `written`, `updatable` (opened with `r+`),
+`loaded` (imported before the hook was there), `crowded` (a folder of which not all is listed) and `package`.
 """
 
 # pathlib would add 10 ms to every process's start.
@@ -20,6 +21,14 @@ _SITES = ("/site-packages/", "/dist-packages/")
 _CONFIGS_A_FOLDER_MOST = 32
 _CONFIGS_MOST = 500
 _ENTRIES_MOST = 10_000
+
+
+def _kind(event: str, flags: object) -> str:
+    if event == "os.rename":
+        return "written"
+    if not isinstance(flags, int) or not flags & os.O_ACCMODE:
+        return "loaded" if event == "loaded" else "read"
+    return "updatable" if flags & (os.O_ACCMODE | os.O_CREAT | os.O_TRUNC) == os.O_RDWR else "written"
 
 
 class _Opened:
@@ -43,13 +52,11 @@ class _Opened:
         is_code = path.endswith(_CODE)
         if not (is_code or self._configs_left) or len(self._seen) >= _ENTRIES_MOST:
             return
-        flags = args[2] if event == "open" else 0
-        writes = event == "os.rename" or (isinstance(flags, int) and flags & os.O_ACCMODE)
-        kind, path = "written" if writes else "read", os.path.abspath(path)
+        kind, path = _kind(event, args[2] if event == "open" else 0), os.path.abspath(path)
         if site := next((site for site in _SITES if site in path), None):
             before, _, inside = path.rpartition(site)
             kind, path = "package", before + site + inside.partition("/")[0]
-            if event not in ("exec", "import"):
+            if event in ("open", "os.rename"):
                 return
         elif path.startswith(self._skipped):
             return
@@ -59,9 +66,11 @@ class _Opened:
 
     def _has_room(self, kind: str, folder: str) -> bool:
         taken = self._configs.get((kind, folder), 0)
+        self._configs[kind, folder] = taken + 1
+        if taken == _CONFIGS_A_FOLDER_MOST and kind != "written":
+            self._append("crowded", folder)
         if taken >= _CONFIGS_A_FOLDER_MOST:
             return False
-        self._configs[kind, folder] = taken + 1
         self._configs_left -= 1
         return True
 
@@ -71,7 +80,8 @@ class _Opened:
             entries.write(os.fsencode(f"{kind} {changed_ns} {path}\0"))
 
 
-def start(folder: str) -> None:
+def start(folder: str, is_late: bool = False) -> None:
+    """`is_late`: the package starts this on its import, since sitecustomize.py has not."""
     take = _Opened(folder).take
 
     def hook(event: str, args: tuple[object, ...]) -> None:
@@ -82,3 +92,9 @@ def start(folder: str) -> None:
                 pass
 
     sys.addaudithook(hook)
+    for module in list(sys.modules.values()) if is_late else ():
+        try:  # noqa: SIM105
+            # A lazy module would load itself if it were asked in the usual way.
+            take("loaded", (None, object.__getattribute__(module, "__dict__").get("__file__")))
+        except Exception:  # sys.modules may hold any object, and the folder may be out of reach.
+            pass
