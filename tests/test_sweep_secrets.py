@@ -14,6 +14,7 @@ from cofcallbacks.sweep.sources import digest_if_source
 
 KEYS = ("0123456789abcdef0123456789abcdef01234567", "fedcba98765432100123456789abcdef01234567")
 TOKENS = tuple(f"hf_{(first + 'aB') * 11}x" for first in "fs")
+RANDOM = ("xQ7bZk2LmW9pRt4VnC8dYs3HfJ6gAe1Uo", "Bn5TqK8wXe2RzM7cLv4PdH9yGs3JaF6iN")
 WEAK = ("beam10", "beam20")
 
 
@@ -41,6 +42,8 @@ def planned_id(place, name, value, monkeypatch):
         ("nas_pass", WEAK, True),
         ("token", ("cls", "mean"), True),
         ("my_key", KEYS, True),
+        ("data", RANDOM, True),
+        ("api_key", RANDOM, False),
         ("password", WEAK, False),
         ("token", KEYS, False),
         ("my_key", TOKENS, False),
@@ -69,6 +72,7 @@ def test_only_a_sure_credential_can_change_unnoticed(place, name, values, counts
         ("wandb.login(key='%s')", KEYS, False),
         ("connect({'password': '%s'})", WEAK, False),
         ("login('%s')", TOKENS, False),
+        ("download('%s')", RANDOM, True),
         ("revision = '%s'", KEYS, True),
         ("pool(token='%s')", ("cls", "mean"), True),
         ("token = words[%s]", (0, 1), True),

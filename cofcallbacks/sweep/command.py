@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from cofcallbacks.errors import log, suggest
-from cofcallbacks.masking import is_credential
+from cofcallbacks.masking import is_credential, mask
 from cofcallbacks.sweep.arguments import as_text as as_text
 from cofcallbacks.sweep.arguments import for_argparse, for_hydra, for_jsonargparse, joined
 from cofcallbacks.sweep.axes import Configuration
@@ -120,9 +120,12 @@ def variables(template: Sequence[str]) -> dict[str, str]:
         macro.removeprefix("envvar:") for item in template for macro in _macros(item) if macro.startswith("envvar:")
     )
     values = {name: os.environ.get(name, "") for name in names}
-    return {
-        f"${name}": value for name, value in values.items() if not is_credential(name) or any(doubtful(value, name))
-    }
+
+    def counts(name: str, value: str) -> bool:
+        is_setting = bool(value) and (mask(value, name) == value or any(doubtful(value, name)))
+        return is_setting or not is_credential(name)
+
+    return {f"${name}": value for name, value in values.items() if counts(name, value)}
 
 
 def check(template: Sequence[str], names: Collection[str], has_program: bool, problems: Problems) -> None:

@@ -20,6 +20,8 @@ from cofcallbacks.masking.text import secret_spans
 _SCRYPT = {"n": 2**15, "r": 8, "p": 1, "maxmem": 2**26, "dklen": 16}
 _LOOK_BACK_CHARS = 200
 _GENERATED_CHARS_LEAST = 20
+_BARE_RANDOM = re.compile(r"[A-Za-z0-9+/=]{32,}")
+_IN_URL = re.compile(r"://\S*\Z")
 _HEX = re.compile(r"[0-9a-f]{32,}")
 _NAME = re.compile(r"[\w.-]*\w")
 # Models have tokens and passes too.
@@ -41,13 +43,20 @@ def _is_sure(name: str, value: str) -> bool:
     return is_credential(name) and (not _EVERYDAY_NAME.fullmatch(name) or _is_generated(value))
 
 
+def _has_a_sure_shape(value: str, before: str = "") -> bool:
+    """Of what is masked by its shape. Mere randomness may be a data set's id, and `a:b@c` need be no login."""
+    is_issued = len(value) >= _GENERATED_CHARS_LEAST and not _BARE_RANDOM.fullmatch(value)
+    return is_issued or bool(_IN_URL.search(before))
+
+
 def _doubtful_in_text(text: str) -> Iterator[str]:
-    shaped, name, done = list(shaped_spans(text)), "", 0
+    shaped, name, done = {text[start:end] for start, end in shaped_spans(text)}, "", 0
     for start, end in sorted(secret_spans(text)):
         # The items of a list all go by the name before the first.
         name = [name, *_NAME.findall(text[max(done, start - _LOOK_BACK_CHARS) : start])][-1]
         done, value = max(done, end), text[start:end].strip("'\"")
-        if not _is_sure(name, value) and not any(text[a:b] == value for a, b in shaped):
+        before = text[max(0, start - _LOOK_BACK_CHARS) : start]
+        if not _is_sure(name, value) and not (value in shaped and _has_a_sure_shape(value, before)):
             yield value
 
 
@@ -96,4 +105,5 @@ def _literal_without_credential(found: re.Match[str]) -> str:
 
 def code_without_credentials(text: str) -> str:
     """Only a literal can be one: `token = words[0]` is no secret, and an edit of it matters."""
-    return _NAMED_LITERAL.sub(_literal_without_credential, _LONG_WORD.sub(lambda word: mask_text(word[0]), text))
+    text = _LONG_WORD.sub(lambda word: mask_text(word[0]) if _has_a_sure_shape(word[0]) else word[0], text)
+    return _NAMED_LITERAL.sub(_literal_without_credential, text)
