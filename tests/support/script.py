@@ -59,6 +59,10 @@ def main():
         _, bare = planted.train(args.framework, [], plant, args.steps, **args.options)
         same = all(torch.equal(*pair) for pair in zip(net.parameters(), bare.parameters(), strict=True))
         os.write(1, f"identical {same}\n".encode())
+    if torch.distributed.is_initialized():
+        # gloo aborts a process that exits while one of its threads still frees a tensor (torch PR 179291).
+        torch.distributed.destroy_process_group()
+        time.sleep(0.2)
 
 
 if __name__ == "__main__":
