@@ -186,7 +186,7 @@ def test_trls_sft_trainer():
         options["loss_type"] = "nll"
     trl.SFTTrainer(
         model=tiny_gpt2(),
-        args=trl.SFTConfig(".", use_cpu=True, bf16=False, save_strategy="no", **options),
+        args=trl.SFTConfig(".", use_cpu=True, bf16=False, save_strategy="no", report_to=[], **options),
         train_dataset=datasets.Dataset.from_list([{"input_ids": [2, 3, 4, 1]}, {"input_ids": [2, 3, 4, 2, 3, 1]}] * 6),
         processing_class=tokenizer,
         callbacks=[CofTimer(), CofMem()],
