@@ -42,7 +42,7 @@ class HfDriver(Driver):
         self._wrap(trainer, private.SAVE_CHECKPOINT, partial(self._span, CHECKPOINT))
         for name in private.LOOPS:
             if hasattr(trainer, name):
-                self._wrap(trainer, name, self._loop)
+                self._wrap(trainer, name, self._noting_errors)
         # On the handler, not in our own hooks, so that the other callbacks' time is `other` in any order.
         self._wrap(handler, "on_epoch_begin", self._epoch_began)
         self._wrap(handler, "on_pre_optimizer_step", self._update)
@@ -62,24 +62,17 @@ class HfDriver(Driver):
         except Exception as error:
             self.switch_off(error)
 
-    def _failed(self, error: BaseException) -> None:
-        if self.active:
-            self.close(error)
-
-    def _loop(self, loop: Method, *args: Any, **kwargs: Any) -> Any:
+    def _noting_errors(self, method: Method, /, *args: Any, **kwargs: Any) -> Any:
         try:
-            return loop(*args, **kwargs)
+            return method(*args, **kwargs)
         except BaseException as error:
-            self._failed(error)
+            if self.active:
+                self.close(error)
             raise
 
     def _fetch(self, get_batch_samples: Method, batches: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
-        try:
-            # Not a generator: closing one that is unfinished raises inside it, which costs more than all our marks.
-            result = get_batch_samples(map(self._next_batch, repeat(batches)), *args, **kwargs)
-        except BaseException as error:
-            self._failed(error)
-            raise
+        # Not a generator: closing one that is unfinished raises inside it, which costs more than all our marks.
+        result = self._noting_errors(get_batch_samples, map(self._next_batch, repeat(batches)), *args, **kwargs)
         self._enter(OTHER)
         return result
 
@@ -105,11 +98,7 @@ class HfDriver(Driver):
         except Exception as own_error:
             self.switch_off(own_error)
         self._saw_backward = False
-        try:
-            loss = training_step(model, inputs, *args, **kwargs)
-        except BaseException as error:
-            self._failed(error)
-            raise
+        loss = self._noting_errors(training_step, model, inputs, *args, **kwargs)
         if not self._saw_backward:
             timeline.entry.merged = True  # A subclass called loss.backward() itself.
         self._enter(OTHER)
