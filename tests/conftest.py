@@ -72,7 +72,7 @@ def gpu(request, monkeypatch):
 @pytest.fixture
 def fresh_process(monkeypatch):
     """As if no recording had set a memory peak yet."""
-    monkeypatch.setattr("cofcallbacks.recording.memory_peak.Peak.process_has_recorded", False)
+    monkeypatch.setattr("cofcallbacks.probes.memory_peak.Peak.process_has_recorded", False)
 
 
 @pytest.fixture

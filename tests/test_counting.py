@@ -16,8 +16,8 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import BatchSampler, DataLoader, default_collate
 
 from cofcallbacks import CofTimer, load_run
+from cofcallbacks.counting.batches import BatchCounter
 from cofcallbacks.devices.base import Device
-from cofcallbacks.recording.batches import BatchCounter
 
 pytestmark = pytest.mark.trainer
 

@@ -82,7 +82,7 @@ def test_we_add_no_collective_even_where_only_rank_0_has_the_callbacks():
     python("""
 import os, torch
 from cofcallbacks import CofEnergy, CofMem, CofTimer
-from cofcallbacks.recording.torch_private import flight_records
+from cofcallbacks.probes.torch_private import flight_records
 from support.planted import train
 
 def collectives(callbacks):
@@ -141,7 +141,7 @@ def test_a_collective_that_never_retires_holds_up_no_other(monkeypatch):
     from support.records import Loop
 
     from cofcallbacks import CofComm
-    from cofcallbacks.recording import torch_private
+    from cofcallbacks.probes import torch_private
 
     ring, ids = deque(maxlen=100), count()
 

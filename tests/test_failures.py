@@ -21,7 +21,7 @@ from support.records import Loop
 from support.simulated import Gpu
 
 from cofcallbacks import CofMem, CofTimer, load_run
-from cofcallbacks.recording.memory_probe import MemoryProbe
+from cofcallbacks.probes.memory import MemoryProbe
 from cofcallbacks.recording.timeline import Timeline
 from cofcallbacks.schema import GIB
 from cofcallbacks.store import paths

@@ -239,7 +239,7 @@ def test_the_users_own_count_of_tokens_leaves_the_flops_alone():
 
 
 def test_weights_that_zero_3_has_taken_away():
-    from cofcallbacks.callbacks.hf_work import model_flops
+    from cofcallbacks.adapters.hf.work import model_flops
 
     model = gpt2("eager")
     truth, trainer = texts.torchs_flops(model, texts.full_batch(1, 8)), transformers.Trainer(model, texts.arguments())
@@ -273,7 +273,7 @@ def test_sharded_models():
 def test_each_architecture_with_a_formula_at_its_real_width():
     from torch.utils.flop_counter import FlopCounterMode
 
-    from cofcallbacks.callbacks.hf_flops import CHECKED, estimate
+    from cofcallbacks.counting.layers import CHECKED, estimate
 
     pytest.importorskip("transformers", "5.0")
     shares, length = {}, 512
@@ -406,7 +406,7 @@ def test_control_flow_trains_as_it_does_uncounted(name, compiled):
 
 @pytest.mark.recent_torch
 def test_control_flow_on_a_torch_that_lets_no_such_operator_through_a_mode(monkeypatch):
-    from cofcallbacks.recording import flop_count
+    from cofcallbacks.probes import flop_count
 
     monkeypatch.setattr(flop_count.FlopCount, "supports_higher_order_operators", False)
     monkeypatch.setattr(flop_count, "_MODES_TAKE_ANY_OPERATOR", False)

@@ -11,8 +11,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from cofcallbacks import CofTimer, load_run
-from cofcallbacks.recording.batch_texts import Conventions
-from cofcallbacks.recording.batches import BatchCounter
+from cofcallbacks.counting.batches import BatchCounter
+from cofcallbacks.counting.texts import Conventions
 
 IDS = [[5, 6, 0, 0], [5, 6, 7, 0]]
 PACKED, POSITIONS = [[5, 6, 7, 5, 6, 0, 0, 0]], [[0, 1, 2, 0, 1, 0, 1, 2]]

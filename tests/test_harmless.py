@@ -17,7 +17,7 @@ from cofcallbacks import CofEnergy, CofMem, CofTimer, load_run
 from cofcallbacks.devices.base import Device
 from cofcallbacks.devices.host_memory import HostMemory
 from cofcallbacks.manual.timers import CudaTimer
-from cofcallbacks.recording import memory_split
+from cofcallbacks.probes import memory_split
 from cofcallbacks.recording.scalars import Sink
 
 

@@ -7,7 +7,7 @@ from support.simulated import Gpu
 
 from cofcallbacks import CofMem, load_run
 from cofcallbacks.devices import host_memory
-from cofcallbacks.recording.memory_split import gradient_bytes, state_bytes
+from cofcallbacks.probes.memory_split import gradient_bytes, state_bytes
 from cofcallbacks.schema import GIB, MIB
 
 PARAMETER_BYTES = 4 * (16 * 8 + 8 * 16 + 16)

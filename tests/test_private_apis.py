@@ -13,9 +13,12 @@ from support import planted
 from support.planted import Plant, train
 
 from cofcallbacks import CofTimer
-from cofcallbacks.callbacks import hf_private, lightning_private
-from cofcallbacks.callbacks.lightning_actions import Actions
-from cofcallbacks.recording import rendezvous, time_probe, torch_private
+from cofcallbacks.adapters.hf import private as hf_private
+from cofcallbacks.adapters.lightning import private as lightning_private
+from cofcallbacks.adapters.lightning.actions import Actions
+from cofcallbacks.probes import time as time_probe
+from cofcallbacks.probes import torch_private
+from cofcallbacks.recording import rendezvous
 
 pytestmark = pytest.mark.trainer
 

@@ -18,7 +18,7 @@ from torch.profiler import profile, record_function, schedule
 from cofcallbacks import CofProfiler, CofTimer, load_run
 from cofcallbacks.analysis.foreign_trace import summarise_trace
 from cofcallbacks.errors import InputError
-from cofcallbacks.store import trace
+from cofcallbacks.traces import file as trace
 
 # It knows nothing of cofcallbacks. It notes torch's own figures for whichever profile is exported.
 SMALL_TRANSFORMER = f"""

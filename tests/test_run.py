@@ -13,7 +13,7 @@ from support.records import Loop
 from support.simulated import Gpu
 
 from cofcallbacks import load_run
-from cofcallbacks.recording.tool_probes import NvtxProbe
+from cofcallbacks.probes.tools import NvtxProbe
 
 PYTHON = (sys.executable, "-c")
 NO_TOOLS = {"PATH": "/nowhere"}

@@ -28,8 +28,8 @@ def test_memory_energy_and_mfu_are_of_all_the_gpus(way, nvml, monkeypatch, fresh
         trainer.args._n_gpu = 2  # What the Trainer counts where it sees two.
         trainer.train()
     else:
-        adapter, framework = ("hf_job", "transformers") if way == "device_map" else ("lightning", "lightning")
-        monkeypatch.setattr(f"cofcallbacks.callbacks.{adapter}.gpus_of", lambda model: [0, 1], raising=False)
+        adapter, framework = ("hf.job", "transformers") if way == "device_map" else ("lightning.adapter", "lightning")
+        monkeypatch.setattr(f"cofcallbacks.adapters.{adapter}.gpus_of", lambda model: [0, 1], raising=False)
         rig.train(framework, callbacks, plant, steps=8)
     summary = load_run(".").summary
     assert (summary["peak_memory_bytes"], summary["memory"]["limit_bytes"]) == (40 * GIB, 160 * GIB)

@@ -97,7 +97,7 @@ def test_torch_compile_with_a_full_graph():
 @pytest.fixture
 def no_guard_around_the_epoch(monkeypatch):
     """As before transformers 5.3."""
-    monkeypatch.setattr("cofcallbacks.callbacks.hf_private.LOOPS", ())
+    monkeypatch.setattr("cofcallbacks.adapters.hf.private.LOOPS", ())
 
 
 @pytest.mark.parametrize("phase", ["optimizer", "validation"])

@@ -73,7 +73,7 @@ def test_callgrind_counts_only_between_the_probes_switches():
     code = """
 import math, sys, types
 sys.modules["torch"] = types.ModuleType("torch")
-from cofcallbacks.recording.tool_probes import CallgrindProbe
+from cofcallbacks.probes.tools import CallgrindProbe
 probe = CallgrindProbe()
 [math.tan(number) for number in range(1, 100)]
 probe.wake(1)

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import duckdb
 
-from cofcallbacks.schema import STEP_PHASES, TABLES
+from cofcallbacks.schema import STEP_PHASES
+from cofcallbacks.schema.tables import TABLES
 from cofcallbacks.store.reader import Segment
 
 # A segment, and the name of its run where several runs are read together.

@@ -7,8 +7,8 @@ import pandas as pd
 
 from cofcallbacks.analysis.captured import collective_totals, top_kernels, top_ops
 from cofcallbacks.errors import InputError, describe
-from cofcallbacks.store.trace import read_trace
-from cofcallbacks.store.trace_tables import collective_rows, gpu_activity, kernel_rows, op_rows
+from cofcallbacks.traces.file import read_trace
+from cofcallbacks.traces.tables import collective_rows, gpu_activity, kernel_rows, op_rows
 
 
 def summarise_trace(path: Path) -> dict[str, Any]:

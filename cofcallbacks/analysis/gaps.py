@@ -5,7 +5,7 @@ from typing import Any
 
 from cofcallbacks.analysis.rows import Rows
 from cofcallbacks.analysis.wording import duration, some
-from cofcallbacks.schema import TABLES
+from cofcallbacks.schema.tables import TABLES
 
 INCOMPLETE = "the record is incomplete"
 _TIME_TABLES = ("steps", "spans")

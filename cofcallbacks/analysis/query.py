@@ -10,7 +10,7 @@ import pandas as pd
 from cofcallbacks.analysis import database
 from cofcallbacks.analysis.database import Source, literal
 from cofcallbacks.errors import InputError
-from cofcallbacks.schema import TABLES
+from cofcallbacks.schema.tables import TABLES
 from cofcallbacks.store.cells import FORMULA_PATTERN, NUMBER_PATTERN, defuse
 
 

@@ -9,7 +9,8 @@ import pandas as pd
 
 from cofcallbacks.analysis import database
 from cofcallbacks.errors import InputError, suggest
-from cofcallbacks.schema import STEP_PHASES, TABLES, warmup_steps
+from cofcallbacks.schema import STEP_PHASES, warmup_steps
+from cofcallbacks.schema.tables import TABLES
 from cofcallbacks.store.reader import Segment
 
 _COUNTS = ("micro_batches", "samples", "tokens", "padded_tokens")

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from cofcallbacks.callbacks import hf_private
+from cofcallbacks.adapters.hf import private as hf_private
 from cofcallbacks.callbacks.late_bases import AnyTrainerCallback
 from cofcallbacks.devices.base import Device
 from cofcallbacks.errors import give_up, is_disabled
@@ -16,10 +16,10 @@ from cofcallbacks.recording.probe import Probe
 from cofcallbacks.schema import PREDICT, STARTUP, VALIDATION
 
 if TYPE_CHECKING:
+    from cofcallbacks.adapters.lightning.adapter import LightningDriver
     from cofcallbacks.callbacks.driver import Driver
-    from cofcallbacks.callbacks.lightning import LightningDriver
     from cofcallbacks.recording.job import Job
-    from cofcallbacks.recording.recorder import Recorder
+    from cofcallbacks.recording.recording import Recorder
 
 SomeDriver = TypeVar("SomeDriver", bound="Driver")
 
@@ -63,7 +63,8 @@ class CofCallback(AnyTrainerCallback):
         if (running := (self._lightning or {}).get(id(trainer))) and running.active:
             running.inner_calls += 1
             return
-        from cofcallbacks.callbacks import lightning, lightning_job
+        from cofcallbacks.adapters.lightning import adapter as lightning
+        from cofcallbacks.adapters.lightning import job as lightning_job
 
         describe_job = partial(lightning_job.describe_job, trainer, getattr(stage, "value", stage))
         if driver := _start(lightning.LightningDriver, trainer, trainer.callbacks, describe_job):
@@ -81,7 +82,8 @@ class CofCallback(AnyTrainerCallback):
         if driver := (self._lightning or {}).pop(id(trainer), None):
             driver.end(exception)
         elif _ours(trainer.callbacks)[:1] == [self] and pl_module is not None and not is_disabled():
-            from cofcallbacks.callbacks import lightning_job, unrecorded
+            from cofcallbacks.adapters.lightning import job as lightning_job
+            from cofcallbacks.recording import unrecorded
 
             unrecorded.record_failure(lambda: lightning_job.describe_job(trainer, trainer.state.fn.value), exception)
 
@@ -100,7 +102,9 @@ class CofCallback(AnyTrainerCallback):
     def _start_in_transformers(self, evaluation: hf_private.Evaluation | None) -> None:
         if is_disabled():
             return
-        from cofcallbacks.callbacks import hf, hf_abandoned, hf_job
+        from cofcallbacks.adapters.hf import abandoned as hf_abandoned
+        from cofcallbacks.adapters.hf import adapter as hf
+        from cofcallbacks.adapters.hf import job as hf_job
 
         try:
             hf_private.keep_records_off_the_hub()
@@ -124,7 +128,8 @@ def _record_the_last_error() -> None:
     error = getattr(sys, "last_value", None)
     if error is None or is_disabled() or not (call := hf_private.ended_call(error)):
         return
-    from cofcallbacks.callbacks import hf_job, unrecorded
+    from cofcallbacks.adapters.hf import job as hf_job
+    from cofcallbacks.recording import unrecorded
 
     trainer, stage = call
     if unrecorded.ends_the_process(error) and _ours(trainer.callback_handler.callbacks):
@@ -137,7 +142,7 @@ def _ours(callbacks: Iterable[Any]) -> list[CofCallback]:
 
 def _record(job: "Job", callbacks: list[CofCallback], first: str, earlier_s: float) -> "Recorder":
     """A script may call predict() for every sample, so such calls share one segment."""
-    from cofcallbacks.recording.recorder import Recorder
+    from cofcallbacks.recording.recording import Recorder
 
     lead, folder = callbacks[0], os.environ.get("COF_RUN_DIR") or job.default_record
     kept = {} if job.stage == "fit" else lead._recordings or {}

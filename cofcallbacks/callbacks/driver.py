@@ -7,7 +7,7 @@ from typing import Any
 from cofcallbacks import stderr
 from cofcallbacks.errors import describe, give_up
 from cofcallbacks.patching import Patches
-from cofcallbacks.recording.recorder import Recorder
+from cofcallbacks.recording.recording import Recorder
 from cofcallbacks.store.writer import Place
 
 

@@ -55,8 +55,8 @@ class CofTimer(CofCallback):
         self._flops = (flops_per_step, peak_flops)
 
     def probes(self) -> list[Probe]:
-        from cofcallbacks.recording.flops_probe import FlopsProbe
-        from cofcallbacks.recording.time_probe import TimeProbe
+        from cofcallbacks.probes.flops import FlopsProbe
+        from cofcallbacks.probes.time import TimeProbe
 
         return [TimeProbe(*self._counts), FlopsProbe(*self._flops)]
 
@@ -77,7 +77,7 @@ class CofMem(CofCallback):
         self._options = (reset_peak, snapshot_on_oom)
 
     def probes(self) -> list[Probe]:
-        from cofcallbacks.recording.memory_probe import MemoryProbe
+        from cofcallbacks.probes.memory import MemoryProbe
 
         return [MemoryProbe(*self._options)]
 
@@ -106,7 +106,7 @@ class CofEnergy(CofCallback):
         self._options = (gpu_indices, carbon_g_per_kwh)
 
     def probes(self) -> list[Probe]:
-        from cofcallbacks.recording.energy_probe import EnergyProbe
+        from cofcallbacks.probes.energy import EnergyProbe
 
         return [EnergyProbe(*self._options)]
 
@@ -129,7 +129,7 @@ class CofProfiler(CofCallback):
         self._window = (skip_steps, steps)
 
     def probes(self) -> list[Probe]:
-        from cofcallbacks.recording.profile_probe import ProfileProbe
+        from cofcallbacks.probes.profile import ProfileProbe
 
         return [ProfileProbe(*self._window)]
 
@@ -151,8 +151,8 @@ class CofComm(CofCallback):
     def probes(self) -> list[Probe]:
         import torch.distributed as dist
 
-        from cofcallbacks.recording.comm_probe import CommProbe
-        from cofcallbacks.recording.profile_probe import ProfileProbe
+        from cofcallbacks.probes.comm import CommProbe
+        from cofcallbacks.probes.profile import ProfileProbe
 
         timing = (
             [ProfileProbe(_SKIP_STEPS, _PROFILED_STEPS)]

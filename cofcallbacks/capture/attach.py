@@ -17,7 +17,7 @@ class CofNvtx(CofCallback):
         super().__init__(None)
 
     def probes(self) -> list[Probe]:
-        from cofcallbacks.recording.tool_probes import NvtxProbe
+        from cofcallbacks.probes.tools import NvtxProbe
 
         return [NvtxProbe()]
 
@@ -27,7 +27,7 @@ class CofCallgrind(CofCallback):
         super().__init__(None)
 
     def probes(self) -> list[Probe]:
-        from cofcallbacks.recording.tool_probes import CallgrindProbe
+        from cofcallbacks.probes.tools import CallgrindProbe
 
         return [CallgrindProbe()]
 

@@ -5,7 +5,7 @@ import typer
 
 from cofcallbacks.cli.options import RunOrSweepPath, SegmentName, path_and_segment
 from cofcallbacks.errors import CofError, InputError, log
-from cofcallbacks.schema import TABLES
+from cofcallbacks.schema.tables import TABLES
 
 
 def export(

@@ -10,8 +10,8 @@ from cofcallbacks.devices.cuda import CudaDevice, CudaMemory
 from cofcallbacks.devices.host_memory import HostMemory
 from cofcallbacks.devices.memory import MemoryReading
 from cofcallbacks.manual.outlets import Outlets
+from cofcallbacks.probes.memory import MemoryProbe, memory_row
 from cofcallbacks.recording.current import recorders
-from cofcallbacks.recording.memory_probe import MemoryProbe, memory_row
 from cofcallbacks.schema import GIB
 
 _NAMES = ("MA", "MM", "MR")

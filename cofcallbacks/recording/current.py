@@ -4,7 +4,7 @@ import os
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from cofcallbacks.recording.recorder import Recorder
+    from cofcallbacks.recording.recording import Recorder
 
 # Innermost last: a callback may run a trainer of its own.
 recorders: "list[Recorder]" = []

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from cofcallbacks.counting.batches import BatchCounter
 from cofcallbacks.devices.base import Device
-from cofcallbacks.recording.batches import BatchCounter
-from cofcallbacks.recording.flops_probe import ModelFlops
+from cofcallbacks.probes.flops import ModelFlops
 from cofcallbacks.recording.scalars import Sink
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from cofcallbacks.recording.scalars import Scalars, Window
 
 if TYPE_CHECKING:
-    from cofcallbacks.recording.recorder import Recorder
+    from cofcallbacks.recording.recording import Recorder
 
 
 class Probe:

@@ -4,7 +4,7 @@ import time
 
 from cofcallbacks import load_run
 from cofcallbacks.recording.job import Job
-from cofcallbacks.recording.recorder import Recorder
+from cofcallbacks.recording.recording import Recorder
 from cofcallbacks.recording.scalars import Sink
 from support.simulated import Clock
 

@@ -72,8 +72,8 @@ class Simulated:
         self.cuda = gpu or Gpu()
         self.now_s, self.sleep = self.cuda.clock, self.cuda.clock.sleep
         self._weights = []
-        for adapter in ("lightning_job", "hf_job"):
-            monkeypatch.setattr(f"cofcallbacks.callbacks.{adapter}.device_for", lambda device: self.cuda.device())
+        for adapter in ("lightning.job", "hf.job"):
+            monkeypatch.setattr(f"cofcallbacks.adapters.{adapter}.device_for", lambda device: self.cuda.device())
 
     def device(self):
         return self.cuda.device()

@@ -12,7 +12,7 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from cofcallbacks import CofTimer
-from cofcallbacks.callbacks.hf_work import model_flops
+from cofcallbacks.adapters.hf.work import model_flops
 from support import texts
 from support.records import Loop
 

@@ -8,7 +8,7 @@ from typing import Any
 from numpy import ndarray
 from torch import Tensor
 
-from cofcallbacks.recording.batch_texts import Text, texts_in
+from cofcallbacks.counting.texts import Text, texts_in
 
 _DEPTH_MOST = 3
 _ITEMS_MOST = 8

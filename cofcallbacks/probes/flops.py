@@ -4,16 +4,16 @@ import math
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+from cofcallbacks.counting.batches import Sizes
+from cofcallbacks.counting.inputs import have_grown_by
 from cofcallbacks.devices.peaks import peak_of
-from cofcallbacks.recording.batches import Sizes
-from cofcallbacks.recording.flop_frozen import FrozenWatch
-from cofcallbacks.recording.flop_inputs import have_grown_by
+from cofcallbacks.probes.flop_frozen import FrozenWatch
 from cofcallbacks.recording.probe import Probe
 from cofcallbacks.recording.scalars import Scalars, Window
 from cofcallbacks.schema import BACKWARD, FORWARD, OPTIMIZER, OTHER, warmup_steps
 
 if TYPE_CHECKING:
-    from cofcallbacks.recording.flop_count import FlopCount
+    from cofcallbacks.probes.flop_count import FlopCount
 
 FlopsPerStep = float | Literal["count"] | None
 
@@ -84,7 +84,7 @@ class FlopsProbe(Probe):
         if not self._find_peak(job.device.names):
             return
         if self._flops_per_step == "count":
-            from cofcallbacks.recording import flop_count  # It loads dynamo.
+            from cofcallbacks.probes import flop_count  # It loads dynamo.
 
             if reason := flop_count.why_not_countable():
                 self._lack(f"{reason}; {_GIVE}")

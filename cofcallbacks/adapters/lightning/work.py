@@ -4,9 +4,9 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any
 
+from cofcallbacks.counting.batches import BatchCounter
+from cofcallbacks.counting.texts import Conventions
 from cofcallbacks.devices.base import Device
-from cofcallbacks.recording.batch_texts import Conventions
-from cofcallbacks.recording.batches import BatchCounter
 
 
 def training_loaders(trainer: Any) -> list[Any]:

@@ -11,7 +11,7 @@ import threading
 import weakref
 from typing import Any
 
-from cofcallbacks.callbacks import hf_private as private
+from cofcallbacks.adapters.hf import private
 from cofcallbacks.callbacks.driver import Driver
 from cofcallbacks.errors import CofError, give_up
 from cofcallbacks.recording.failure import causes

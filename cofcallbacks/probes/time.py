@@ -7,7 +7,7 @@ import time
 from collections import defaultdict
 from typing import Any
 
-from cofcallbacks.recording.batches import CountFunction
+from cofcallbacks.counting.batches import CountFunction
 from cofcallbacks.recording.probe import Probe
 from cofcallbacks.recording.scalars import Scalars, Window
 

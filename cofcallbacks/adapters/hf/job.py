@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from cofcallbacks.callbacks import hf_work
+from cofcallbacks.adapters.hf import work as hf_work
 from cofcallbacks.callbacks.driver import plain_values
 from cofcallbacks.devices.cuda import device_for, gpus_of
 from cofcallbacks.recording.job import Job

@@ -6,12 +6,12 @@ from typing import Any
 
 from torch import Tensor
 
+from cofcallbacks.counting.inputs import other_inputs, summed
+from cofcallbacks.counting.parts import Parts, parts_of
+from cofcallbacks.counting.samples import FIRST, SECOND, SampleCounter
+from cofcallbacks.counting.texts import Conventions, Text, Uncounted
 from cofcallbacks.devices.base import Device
-from cofcallbacks.recording.batch_parts import Parts, parts_of
-from cofcallbacks.recording.batch_samples import FIRST, SECOND, SampleCounter
-from cofcallbacks.recording.batch_texts import Conventions, Text, Uncounted
 from cofcallbacks.recording.entry import Counts
-from cofcallbacks.recording.flop_inputs import other_inputs, summed
 
 CountFunction = Callable[[Any], Any]
 # The conventions, and the loaders where nobody calls `expect`. Asked at the first batch, when a trainer has them all.

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch.nn.utils.rnn import pad_sequence
 
-from cofcallbacks.recording.batch_parts import Parts
-from cofcallbacks.recording.batch_texts import Uncounted
+from cofcallbacks.counting.parts import Parts
+from cofcallbacks.counting.texts import Uncounted
 
 # Where the samples lie: along the tensors' first or second dimension, or as the items of the lists at some depth.
 Layout = str | int

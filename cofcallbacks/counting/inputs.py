@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from cofcallbacks.recording.batch_parts import Parts, parts_of
-from cofcallbacks.recording.batch_texts import Conventions, Text
+from cofcallbacks.counting.parts import Parts, parts_of
+from cofcallbacks.counting.texts import Conventions, Text
 
 # Beside a text, these describe it.
 _DESCRIBING = ("mask", "position")

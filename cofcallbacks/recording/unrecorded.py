@@ -13,7 +13,7 @@ from cofcallbacks.devices.base import Device
 from cofcallbacks.errors import give_up
 from cofcallbacks.recording.failure import is_recorded, status_of
 from cofcallbacks.recording.job import Job
-from cofcallbacks.recording.recorder import Recorder
+from cofcallbacks.recording.recording import Recorder
 from cofcallbacks.schema import OTHER, STARTUP
 
 _CLOSING_HOOKS = ("teardown", "on_train_end", "on_evaluate", "on_predict")

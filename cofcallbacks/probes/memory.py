@@ -7,11 +7,11 @@ from cofcallbacks.devices.cuda import CudaMemory
 from cofcallbacks.devices.host_memory import host_limit_bytes
 from cofcallbacks.devices.memory import MemoryReading
 from cofcallbacks.errors import Unavailable
-from cofcallbacks.recording import memory_split
+from cofcallbacks.probes import memory_split
+from cofcallbacks.probes.memory_peak import Peak
 from cofcallbacks.recording.budget import MEMORY, SPLIT
-from cofcallbacks.recording.memory_peak import Peak
 from cofcallbacks.recording.probe import Probe
-from cofcallbacks.recording.recorder import Recorder
+from cofcallbacks.recording.recording import Recorder
 from cofcallbacks.recording.scalars import Scalars, Window
 from cofcallbacks.schema import BACKWARD, FORWARD, GIB, OPTIMIZER, OTHER
 from cofcallbacks.store.writer import Place

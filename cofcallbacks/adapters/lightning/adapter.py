@@ -11,15 +11,15 @@ from typing import Any
 
 import torch
 
-from cofcallbacks.callbacks import lightning_private as private
+from cofcallbacks.adapters.lightning import private
+from cofcallbacks.adapters.lightning.actions import Actions
+from cofcallbacks.adapters.lightning.job import training_settings
+from cofcallbacks.adapters.lightning.work import training_loaders
 from cofcallbacks.callbacks.driver import Driver, numbers
-from cofcallbacks.callbacks.lightning_actions import Actions
-from cofcallbacks.callbacks.lightning_job import training_settings
-from cofcallbacks.callbacks.lightning_work import training_loaders
 from cofcallbacks.devices.cuda import gpus_of
 from cofcallbacks.patching import Patches
 from cofcallbacks.recording.entry import Counts
-from cofcallbacks.recording.recorder import Recorder
+from cofcallbacks.recording.recording import Recorder
 from cofcallbacks.schema import BACKWARD, CHECKPOINT, DATA, FORWARD, H2D, OPTIMIZER, OTHER, PREDICT, TEST, VALIDATION
 
 

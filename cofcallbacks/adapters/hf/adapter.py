@@ -9,10 +9,10 @@ from functools import partial
 from itertools import repeat
 from typing import Any
 
-from cofcallbacks.callbacks import hf_private as private
+from cofcallbacks.adapters.hf import private
+from cofcallbacks.adapters.hf.abandoned import close_abandoned
 from cofcallbacks.callbacks.driver import Driver, numbers
-from cofcallbacks.callbacks.hf_abandoned import close_abandoned
-from cofcallbacks.recording.recorder import Recorder
+from cofcallbacks.recording.recording import Recorder
 from cofcallbacks.schema import BACKWARD, CHECKPOINT, DATA, FORWARD, OPTIMIZER, OTHER, PREDICT, VALIDATION
 
 Method = Callable[..., Any]

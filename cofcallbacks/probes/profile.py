@@ -15,13 +15,13 @@ from typing import Any
 from torch.profiler import ProfilerActivity, profile
 
 from cofcallbacks.errors import InputError, Unavailable
-from cofcallbacks.recording import torch_private
+from cofcallbacks.probes import torch_private
 from cofcallbacks.recording.probe import Probe
 from cofcallbacks.schema import DATA, STEP_PHASES
 from cofcallbacks.store import paths
-from cofcallbacks.store.trace import Trace, read_trace
-from cofcallbacks.store.trace_tables import collective_rows, gpu_activity, kernel_rows, op_rows
 from cofcallbacks.store.writer import Place
+from cofcallbacks.traces.file import Trace, read_trace
+from cofcallbacks.traces.tables import collective_rows, gpu_activity, kernel_rows, op_rows
 
 _USERS_OWN = "the script has a profiler of its own, and torch runs only one at a time"
 _NOT_BY_DEFAULT = "a profiler can slow the rest of a GPU's run; for durations, pass CofComm(durations=True)"

@@ -4,11 +4,11 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from cofcallbacks.callbacks.hf_flops import estimate
+from cofcallbacks.counting.batches import BatchCounter
+from cofcallbacks.counting.layers import estimate
+from cofcallbacks.counting.texts import Conventions
 from cofcallbacks.devices.base import Device
-from cofcallbacks.recording.batch_texts import Conventions
-from cofcallbacks.recording.batches import BatchCounter
-from cofcallbacks.recording.flops_probe import ModelFlops
+from cofcallbacks.probes.flops import ModelFlops
 
 # Their steps are known to run the model once on each batch. Others add a reference model, a teacher, or generation.
 _ONE_PASS = ("transformers.", "trl.trainer.sft_trainer", "trl.trainer.reward_trainer")

@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-from cofcallbacks.store.collectives import bus_share, op_name, payload
-from cofcallbacks.store.trace import Event, Trace
+from cofcallbacks.traces.collectives import bus_share, op_name, payload
+from cofcallbacks.traces.file import Event, Trace
 
 Row = dict[str, Any]
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from cofcallbacks.callbacks import lightning_private as private
-from cofcallbacks.callbacks import lightning_work
+from cofcallbacks.adapters.lightning import private
+from cofcallbacks.adapters.lightning import work as lightning_work
 from cofcallbacks.callbacks.driver import plain_values
 from cofcallbacks.devices.cuda import device_for
 from cofcallbacks.recording.job import Job

@@ -9,9 +9,9 @@ from typing import Any
 import torch.distributed as dist
 
 from cofcallbacks.errors import Unavailable
-from cofcallbacks.recording import torch_private
+from cofcallbacks.probes import torch_private
 from cofcallbacks.recording.probe import Probe
-from cofcallbacks.store.collectives import bus_share, op_name, payload
+from cofcallbacks.traces.collectives import bus_share, op_name, payload
 
 # A dump costs 30 ms however little is new, so the ring may fill to a third before the next.
 _RING_SHARE_PER_DUMP = 1 / 3

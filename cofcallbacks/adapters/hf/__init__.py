@@ -1,0 +1,1 @@
+"""transformers' Trainer, and those built on it."""

@@ -1,0 +1,1 @@
+"""How much work a batch is: its samples, its tokens and its FLOPs."""
