@@ -4,6 +4,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+Method = Callable[..., Any]
+
 _ABSENT = object()
 
 
@@ -17,20 +19,33 @@ class _StandIn(partial[Any]):
 
 class Patches:
     def __init__(self) -> None:
-        self._undo: list[tuple[Any, str, Any, _StandIn]] = []
+        self._undo: list[Callable[[], None]] = []
 
-    def replace(self, owner: Any, name: str, function: Callable[..., Any], *first_args: Any) -> None:
+    def replace(self, owner: object, name: str, function: Callable[..., object], *first_args: object) -> None:
         stand_in = _StandIn(function, *first_args)
         stand_in.__wrapped__ = getattr(owner, name)
-        self._undo.append((owner, name, vars(owner).get(name, _ABSENT), stand_in))
-        setattr(owner, name, stand_in)
+        self.put(owner, name, stand_in)
+
+    def wrap(self, owner: object, name: str, wrapper: Callable[..., object]) -> None:
+        """`wrapper` gets the method first, and then the call's arguments."""
+        self.replace(owner, name, wrapper, getattr(owner, name))
+
+    def put(self, owner: object, name: str, value: object) -> None:
+        self.on_undo(partial(_restore, owner, name, vars(owner).get(name, _ABSENT), value))
+        setattr(owner, name, value)
+
+    def on_undo(self, undo: Callable[[], None]) -> None:
+        self._undo.append(undo)
 
     def undo(self) -> None:
         while self._undo:
-            owner, name, before, stand_in = self._undo.pop()
-            if vars(owner).get(name) is not stand_in:
-                continue  # Somebody has wrapped ours since, and would lose their wrapper.
-            if before is _ABSENT:
-                delattr(owner, name)
-            else:
-                setattr(owner, name, before)
+            self._undo.pop()()
+
+
+def _restore(owner: object, name: str, before: object, ours: object) -> None:
+    if vars(owner).get(name) is not ours:
+        return  # Somebody has wrapped ours since, and would lose their wrapper.
+    if before is _ABSENT:
+        delattr(owner, name)
+    else:
+        setattr(owner, name, before)

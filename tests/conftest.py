@@ -37,15 +37,15 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch, request):
     """Each test runs in its own folder, sees no real CPU sensor, and must leave nothing of ours running."""
-    from cofcallbacks.recording import current
+    from cofcallbacks.recording.recording import under_way
     from cofcallbacks.store.writer import close_lingering
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("COF_SYSFS", str(tmp_path / "sys"))
     yield
-    left, current.recorders[:] = list(current.recorders), []
-    for recorder in left:
-        recorder.finish()
+    left = list(under_way)
+    for recording in left:
+        recording.close()
     close_lingering()
     assert not left
     assert not [thread for thread in threading.enumerate() if thread.name == "cof-writer"]
@@ -67,12 +67,6 @@ def gpu(request, monkeypatch):
     from support import rigs
 
     return (rigs.Real if request.param == "real" else rigs.Simulated)(monkeypatch)
-
-
-@pytest.fixture
-def fresh_process(monkeypatch):
-    """As if no recording had set a memory peak yet."""
-    monkeypatch.setattr("cofcallbacks.probes.memory_peak.Peak.process_has_recorded", False)
 
 
 @pytest.fixture

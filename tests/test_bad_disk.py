@@ -40,7 +40,7 @@ steps = "cof/segment-1/rank-0/steps.jsonl"
 wait_until(lambda: os.path.exists(steps) and os.path.getsize(steps) == 5000)
 time.sleep(0.7)
 resource.setrlimit(resource.RLIMIT_FSIZE, (-1, -1))
-loop.steps(500, forward=0.01).recorder.finish()
+loop.steps(500, forward=0.01).recording.close()
 """)
     record = load_run(".")
     assert record.table("steps")["step"].tolist() == list(range(1, 1001))
@@ -131,7 +131,6 @@ def two_ranks(monkeypatch):
     monkeypatch.setattr(dist.distributed_c10d, "_get_default_store", lambda: store)
 
     def start(rank):
-        monkeypatch.setattr("cofcallbacks.recording.rendezvous._calls", iter([0]))
         return Loop(CofTimer(), rank=rank, ranks=2, data_ranks=2, record="cof" if rank == 0 else "elsewhere")
 
     return start
@@ -140,13 +139,13 @@ def two_ranks(monkeypatch):
 def test_a_rank_trains_and_records_however_late_rank_0_is(two_ranks):
     second = two_ranks(1).steps(5, forward=0.01)
     first = two_ranks(0).steps(10, forward=0.01)
-    second.steps(5, forward=0.01).recorder.finish()
+    second.steps(5, forward=0.01).recording.close()
     summary = first.finish().summary
     assert [summary[key] for key in ("status", "complete", "samples")] == ["completed", True, 80]
 
 
 def test_a_rank_whose_rank_0_never_comes_ends_with_one_warning(two_ranks, lenient, caplog):
-    two_ranks(1).steps(5).recorder.finish()
+    two_ranks(1).steps(5).recording.close()
     assert ["rank 0 named no folder" in message for message in caplog.messages] == [True]
 
 
@@ -160,6 +159,6 @@ def test_512_ranks_make_few_calls(monkeypatch):
     loop.steps(10)
     time.sleep(1.2)
     assert calls == []
-    loop.recorder.finish()
+    loop.recording.close()
     assert [call.__name__ for call in calls] == ["open"] * 3 + ["replace"]  # Steps, spans, and the status.
     assert json.loads(STATUS.read_text())["flush_interval_s"] == 16

@@ -94,7 +94,9 @@ def test_the_advice_follows_from_the_split_and_a_snapshot_is_saved(phase, split_
     loop = Loop(CofMem(snapshot_on_oom=True), device=gpu.device())
     gpu.allocate(sum(split_gib[:3]) * GIB)
     names = ("parameters_bytes", "gradients_bytes", "optimizer_bytes")
-    loop.recorder.probe("memory")._note_most({name: size * GIB for name, size in zip(names, split_gib, strict=False)})
+    loop.recording.probes.find(MemoryProbe)._note_most(
+        {name: size * GIB for name, size in zip(names, split_gib, strict=False)}
+    )
     loop.timeline.work("data")
     loop.timeline.enter("forward")
     gpu.allocate(split_gib[3] * GIB)

@@ -14,6 +14,7 @@ from support.simulated import Clock, Gpu
 
 from cofcallbacks import CofEnergy, CofMem, CofTimer, load_run
 from cofcallbacks.schema import GIB, MIB
+from cofcallbacks.schema.facts import GpuActivity, ProfileFacts
 
 HEALTHY = {"data": 0.001, "forward": 0.02, "backward": 0.04, "optimizer": 0.005}
 
@@ -189,7 +190,7 @@ def test_launch_bound_is_told_from_a_full_queue():
 @pytest.mark.parametrize(("overlap", "speedups"), [(0.2, [1.67]), (0.9, [])])
 def test_communication_that_is_not_hidden(overlap, speedups):
     loop = on_gpu(Gpu())
-    loop.recorder.facts["gpu"] = {"span_s": 1.0, "idle_s": 0.0, "compute_s": 0.6, "comm_s": 0.5, "overlap": overlap}
+    loop.recording.record.publish(ProfileFacts(gpu=GpuActivity(1.0, 0.0, 0.6, 0.5, overlap)))
     findings = loop.finish().summary["findings"]
     assert [(each["kind"], each["speedup"]) for each in findings] == [("communication", each) for each in speedups]
 

@@ -70,7 +70,7 @@ def counted(work, batches=None, **options):
     for batch in batches or [torch.ones(1, 2)] * 3:
         loop.timeline.work("data")
         loop.timeline.work("forward")
-        loop.timeline.add_batch(*loop.recorder.counter.count(batch))
+        loop.timeline.add_batch(*loop.recording.counter.count(batch))
         work()
         loop.clock.sleep(1)
         loop.timeline.complete_step(0)

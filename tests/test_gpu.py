@@ -17,8 +17,6 @@ from cofcallbacks.manual.timers import CudaTimer
 from cofcallbacks.recording import device_clock
 from cofcallbacks.schema import GIB, MIB
 
-pytestmark = pytest.mark.usefixtures("fresh_process")
-
 
 def synchronised_s(gpu, work):
     gpu.cuda.synchronize()
@@ -64,7 +62,7 @@ def test_the_host_gets_through_its_steps_while_the_gpu_is_still_on_the_first(gpu
     def step():
         recording.timeline.work("forward")
         with timer:
-            recording.timeline.add_batch(*recording.recorder.count(batch))
+            recording.timeline.add_batch(*recording.recording.count(batch))
             cofmem("inside")
         recording.timeline.complete_step(0)
 
@@ -157,7 +155,7 @@ from cofcallbacks import CofMem
 from cofcallbacks.devices.cuda import CudaDevice
 from support.records import Loop
 held = torch.empty(2**27, dtype=torch.uint8, device="cuda")
-Loop(CofMem(snapshot_on_oom=True), device=CudaDevice(0)).steps(3).recorder.finish()
+Loop(CofMem(snapshot_on_oom=True), device=CudaDevice(0)).steps(3).recording.close()
 """
         python(code, env={"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"})
     else:
@@ -212,7 +210,7 @@ def test_joules_agree_with_the_cards_counter(gpu, request):
     before_mj, until_s = pynvml.nvmlDeviceGetTotalEnergyConsumption(card), time.monotonic() + 3
     while time.monotonic() < until_s:
         recording.step(forward=lambda: gpu.busy(0.01), other=lambda: time.sleep(0.01))
-    recording.recorder.finish()
+    recording.recording.close()
     used_j = (pynvml.nvmlDeviceGetTotalEnergyConsumption(card) - before_mj) / 1000
     (found,) = load_run(".").summary["energy_devices"]
     assert (found["energy_j"], found["sensors_disagree"]) == (approx(used_j, rel=0.1), False)

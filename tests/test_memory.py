@@ -12,8 +12,6 @@ from cofcallbacks.schema import GIB, MIB
 
 PARAMETER_BYTES = 4 * (16 * 8 + 8 * 16 + 16)
 
-pytestmark = pytest.mark.usefixtures("fresh_process")
-
 
 def spike(gpu, size_bytes):
     """Allocated and freed between two boundaries."""

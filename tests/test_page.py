@@ -65,8 +65,8 @@ def test_a_runs_report_draws_its_panels_and_shows_names_as_text(page):
     loop.steps(30, data=0.05, forward=0.05)
     energy = {"step": 1, "device": HOSTILE, "kind": "gpu", "method": "counter", "shared": False, "duration_s": 1.0}
     for second in range(3):
-        loop.recorder.add_row("energy", energy | {"start_s": second, "energy_j": 300.0})
-    loop.recorder.add_row("ops", {"name": HOSTILE, "calls": 1, "self_cpu_s": 1.0})
+        loop.recording.record.writer.add("energy", energy | {"start_s": second, "energy_j": 300.0})
+    loop.recording.record.writer.add("ops", {"name": HOSTILE, "calls": 1, "self_cpu_s": 1.0})
     loop.finish(RuntimeError(HOSTILE))
     cof("report", "<b>run", "-o", "report.html")
 
@@ -89,7 +89,7 @@ import sys
 sys.path.insert(0, {str(Path(SCRIPT[1]).parents[1])!r})
 from cofcallbacks import CofMem
 from support.records import Loop
-Loop(CofMem()).steps(10, forward=len(sys.argv[1]) / 100).recorder.finish()
+Loop(CofMem()).steps(10, forward=len(sys.argv[1]) / 100).recording.close()
 """)
     run(COF_SWEEP, write_json("grid.json", {"program": "job.py", "parameters": {HOSTILE: [HOSTILE, "a"]}}))
     cof("report", "cof_sweeps/grid")

@@ -16,7 +16,6 @@ from cofcallbacks import CofTimer
 from cofcallbacks.adapters.hf import private as hf_private
 from cofcallbacks.adapters.lightning import private as lightning_private
 from cofcallbacks.adapters.lightning.actions import Actions
-from cofcallbacks.probes import time as time_probe
 from cofcallbacks.probes import torch_private
 from cofcallbacks.recording import rendezvous
 
@@ -120,8 +119,12 @@ def test_the_flight_recorder_and_the_groups_store():
 
 def test_dynamos_mark_and_its_callbacks():
     assert vars(torch.compiler.assume_constant_result(lambda: 1)) == {"_dynamo_marked_constant": True}
-    handler = time_probe._compile_callbacks()
-    assert callable(handler.register_start_callback) and callable(handler.remove_start_callback)
+    starts = []
+    stop = torch_private.on_compile(lambda *details: starts.append(1))
+    torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
+    stop()
+    torch.compile(lambda x: x + 2, backend="eager")(torch.ones(1))
+    assert starts == [1]
 
 
 def test_the_allocators_history():

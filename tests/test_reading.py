@@ -164,7 +164,7 @@ def test_a_query_reaches_no_file(query):
 
 def test_export_writes_each_table_and_no_formula():
     loop = Loop().steps(4, forward=0.25)
-    loop.recorder.add_row("spans", {"step": 1, "kind": "timer", "name": "=1+1", "duration_s": 1.0})
+    loop.recording.record.writer.add("spans", {"step": 1, "kind": "timer", "name": "=1+1", "duration_s": 1.0})
     loop.finish()
     cof("export", "cof", "--csv", "it's", "--parquet", "parquet")
     assert sorted(file.name for file in Path("it's").iterdir()) == ["spans.csv", "steps.csv"]

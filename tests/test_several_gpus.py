@@ -16,7 +16,7 @@ from cofcallbacks.schema import GIB
 
 
 @pytest.mark.parametrize("way", ["DataParallel", "device_map", "placed by a LightningModule"])
-def test_memory_energy_and_mfu_are_of_all_the_gpus(way, nvml, monkeypatch, fresh_process):
+def test_memory_energy_and_mfu_are_of_all_the_gpus(way, nvml, monkeypatch):
     gpu = Gpu(others=[Gpu(uuid="bbbb")])
     rig = Simulated(monkeypatch, gpu)
     gpu.allocate(10 * GIB)

@@ -11,9 +11,12 @@ from cofcallbacks.counting.parts import Parts, parts_of
 from cofcallbacks.counting.samples import FIRST, SECOND, SampleCounter
 from cofcallbacks.counting.texts import Conventions, Text, Uncounted
 from cofcallbacks.devices.base import Device
-from cofcallbacks.recording.entry import Counts
 
-CountFunction = Callable[[Any], Any]
+# Samples, tokens, and tokens with their padding. Each is None if unknown, and a tensor while the device computes it.
+Counts = tuple[Any, Any, Any]
+# With whether any of them is still on its way from the device.
+Counted = tuple[Counts, bool]
+CountFunction = Callable[[Any], int | Tensor | None]
 # The conventions, and the loaders where nobody calls `expect`. Asked at the first batch, when a trainer has them all.
 Setup = Callable[[], tuple[Conventions, Sequence[Any]]]
 
@@ -98,8 +101,7 @@ class BatchCounter:
         """With several loaders, a batch holds one batch of each."""
         self._loaders = loaders
 
-    def count(self, batch: Any) -> tuple[Counts, bool]:
-        """The counts, and whether any of them is still on its way from the device."""
+    def count(self, batch: object) -> Counted:
         if not self._enabled:
             return _NO_COUNTS, False
         try:

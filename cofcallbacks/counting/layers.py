@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from cofcallbacks.probes.flops import Formula
+from cofcallbacks.counting.formula import Formula
 
 # These see one token of each sequence.
 _POOLED = ("pooler", "pre_classifier", "sequence_summary")

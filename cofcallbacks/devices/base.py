@@ -2,12 +2,15 @@
 
 import time
 from collections.abc import Callable, Iterable
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from cofcallbacks.devices.host_memory import HostMemory
 from cofcallbacks.devices.memory import Memory
 from cofcallbacks.devices.sensor import Sensor
 from cofcallbacks.errors import Unavailable
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class Events(Protocol):
@@ -22,15 +25,28 @@ class Events(Protocol):
         """Whether a graph is being captured, during which events may be neither recorded nor queried."""
 
 
+class PeakOwner:
+    """The first recording owns the peak of memory that it finds. A later one must pass it."""
+
+    _is_taken = False
+
+    def take(self) -> bool:
+        was_free, self._is_taken = not self._is_taken, True
+        return was_free
+
+
 class Device:
     """Pass a subclass to any callback as `device=` to record against another clock or a simulated GPU."""
 
     clock = "host"
     name = "cpu"
+    # The ProfilerActivity that traces its kernels.
+    profiler_activity: str | None = None
 
     def __init__(self, now_s: Callable[[], float] = time.perf_counter, kind: str = "cpu") -> None:
         self.now_s = now_s
         self.kind = kind
+        self.peak_owner = PeakOwner()
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -50,8 +66,14 @@ class Device:
         return None
 
     def memory(self) -> Memory:
+        if self.kind != "cpu":
+            raise Unavailable(f"memory is read on CUDA and on the CPU, not on {self.kind}")
         return HostMemory()
 
-    def read_later(self, count: Any) -> Any:
+    def begin_range(self, name: str) -> Callable[[], None]:
+        """Name a stretch of time to the vendor's profiler. Returns the way to end it."""
+        raise Unavailable("the run uses no CUDA device, so its phases get no NVTX ranges")
+
+    def read_later(self, count: "Tensor") -> "Tensor | None":
         """A host tensor that will hold `count` once the next event is done; None if that would take a wait."""
         return None

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import psutil
@@ -12,6 +13,7 @@ from cofcallbacks.devices.memory import DevicePeak, MemoryReading
 from cofcallbacks.devices.sensor import Sensor
 from cofcallbacks.errors import Unavailable
 
+KIND = "cuda"
 _HISTORY_ENTRIES_MOST = 100_000
 
 
@@ -78,7 +80,7 @@ class CudaMemory:
             raise Unavailable(f"the {backend} allocator keeps no history")
         self._api.memory._record_memory_history(max_entries=_HISTORY_ENTRIES_MOST, stacks="python")
 
-    def snapshot(self) -> Any:
+    def snapshot(self) -> object:
         return self._api.memory._snapshot()
 
     def stop_history(self) -> None:
@@ -91,7 +93,8 @@ class CudaDevice(Device):
     clock = "cuda"
 
     def __init__(self, index: int | None, api: Any = torch.cuda, now_s: Callable[[], float] = time.perf_counter):
-        super().__init__(now_s, "cuda")
+        super().__init__(now_s, KIND)
+        self.profiler_activity = "CUDA" if api is torch.cuda else None
         self._api = api
         self._index: int = api.current_device() if index is None else index
         self._properties = {self._index: api.get_device_properties(self._index)}
@@ -118,13 +121,13 @@ class CudaDevice(Device):
     def memory(self) -> CudaMemory:
         return CudaMemory(self._api, self._properties)
 
-    def read_later(self, count: Any) -> Any:
+    def begin_range(self, name: str) -> Callable[[], None]:
+        """Start and end, not push and pop, since phases do not nest with the user's ranges."""
+        return partial(torch.cuda.nvtx.range_end, torch.cuda.nvtx.range_start(name))
+
+    def read_later(self, count: torch.Tensor) -> torch.Tensor | None:
         # A non-blocking copy to the host lands in pinned memory, in stream order.
         return count.to("cpu", non_blocking=True) if count.device.index == self._index else None
-
-
-def device_for(device: torch.device) -> Device:
-    return CudaDevice(device.index) if device.type == "cuda" else Device(kind=device.type)
 
 
 def gpus_of(model: torch.nn.Module) -> list[int]:
@@ -132,5 +135,5 @@ def gpus_of(model: torch.nn.Module) -> list[int]:
     if torch.cuda.device_count() < 2:
         return []
     copied_to = (i for part in model.modules() if isinstance(part, torch.nn.DataParallel) for i in part.device_ids)
-    holding = (weights.device.index for weights in model.parameters() if weights.device.type == "cuda")
+    holding = (weights.device.index for weights in model.parameters() if weights.device.type == KIND)
     return sorted({*copied_to, *holding})

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import psutil
 
-from cofcallbacks.devices.memory import MemoryReading
+from cofcallbacks.devices.memory import Memory, MemoryReading
+from cofcallbacks.errors import Unavailable
 from cofcallbacks.schema import KIB, MIB
 
 _STATUS = Path("/proc/self/status")
@@ -59,7 +60,7 @@ def host_limit_bytes() -> int:
     return min(limits)
 
 
-class HostMemory:
+class HostMemory(Memory):
     def __init__(self) -> None:
         self._heap_bytes = _heap_reader()
         self._process = psutil.Process()
@@ -80,3 +81,6 @@ class HostMemory:
 
     def limit_bytes(self) -> int:
         return host_limit_bytes()
+
+    def start_history(self) -> None:
+        raise Unavailable("torch keeps an allocation history on CUDA only")

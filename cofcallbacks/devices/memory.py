@@ -31,3 +31,12 @@ class Memory(Protocol):
     def reset_peak(self) -> None: ...
 
     def limit_bytes(self) -> int: ...
+
+    def start_history(self) -> None:
+        """Keep the latest allocations, for `snapshot`. Raises Unavailable where the allocator cannot."""
+
+    def snapshot(self) -> object:
+        return None
+
+    def stop_history(self) -> None:
+        return None

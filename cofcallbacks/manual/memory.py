@@ -9,9 +9,10 @@ from torch.compiler import is_dynamo_compiling
 from cofcallbacks.devices.cuda import CudaDevice, CudaMemory
 from cofcallbacks.devices.host_memory import HostMemory
 from cofcallbacks.devices.memory import MemoryReading
+from cofcallbacks.manual.names import printable
 from cofcallbacks.manual.outlets import Outlets
 from cofcallbacks.probes.memory import MemoryProbe, memory_row
-from cofcallbacks.recording.current import recorders
+from cofcallbacks.recording.recording import under_way
 from cofcallbacks.schema import GIB
 
 _NAMES = ("MA", "MM", "MR")
@@ -24,10 +25,10 @@ def _host_memory(pid: int) -> HostMemory:
 
 
 def _read() -> tuple[str, MemoryReading]:
-    probe = recorders[-1].probe(MemoryProbe.name) if recorders else None
-    if isinstance(probe, MemoryProbe):
+    probe = under_way[-1].probes.find(MemoryProbe) if under_way else None
+    if probe:
         return probe.memory.source, probe.memory.read()
-    if not (recorders[-1].job.tensor_kind == "cuda" if recorders else torch.cuda.is_available()):
+    if not (under_way[-1].job.tensor_kind == "cuda" if under_way else torch.cuda.is_available()):
         memory = _host_memory(os.getpid())
         return memory.source, memory.read()
     if not torch.cuda.is_initialized():
@@ -46,7 +47,7 @@ class CofMemory:
             return None
         source, reading = _read()
         mm_bytes = max(self._highest_bytes.get(source, 0), reading.ma_bytes, reading.peak_bytes or 0)
-        if recorders:
+        if under_way:
             mm_bytes = self._record(str(label), source, reading, mm_bytes)
         self._highest_bytes[source] = mm_bytes
         figures = dict(zip(_NAMES, (reading.ma_bytes / GIB, mm_bytes / GIB, reading.mr_bytes / GIB), strict=True))
@@ -62,13 +63,13 @@ class CofMemory:
         self._outlets.save(root_dir)
 
     def _record(self, label: str, source: str, reading: MemoryReading, mm_bytes: int) -> int:
-        recorder = recorders[-1]
-        probe = recorder.probe(MemoryProbe.name)
-        if isinstance(probe, MemoryProbe):
+        recording = under_way[-1]
+        if probe := recording.probes.find(MemoryProbe):
             mm_bytes = probe.most_bytes(reading)
-        row = memory_row(recorder, recorder.timeline.phase, source, reading, mm_bytes)
-        recorder.add_row("memory", row | {"label": label})
-        recorder.window.latest[f"cof_memory/{label}/MA_gib"] = reading.ma_bytes / GIB
+        row = memory_row(recording.timeline, recording.timeline.phase, source, reading, mm_bytes)
+        row.label = printable(label)
+        recording.record.add_row(row)
+        recording.curves.window.latest[f"cof_memory/{label}/MA_gib"] = reading.ma_bytes / GIB
         return mm_bytes
 
 

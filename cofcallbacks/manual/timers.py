@@ -14,8 +14,10 @@ from torch.compiler import is_dynamo_compiling
 from cofcallbacks.errors import InputError, log
 from cofcallbacks.manual import compiled
 from cofcallbacks.manual.logger import coflogger
+from cofcallbacks.manual.names import printable
 from cofcallbacks.manual.outlets import Outlets
-from cofcallbacks.recording.current import recorders
+from cofcallbacks.recording.recording import under_way
+from cofcallbacks.schema.tables import SpanRow
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -79,21 +81,23 @@ class Timer:
     def _end(self) -> None:
         duration_s = perf_counter() - self._started_s
         self._total_s += duration_s
-        if recorders:
+        if under_way:
             self._record(self._place(duration_s), duration_s)
 
-    def _place(self, host_s: float) -> dict[str, Any] | None:
-        if not recorders:
+    def _place(self, host_s: float) -> SpanRow | None:
+        if not under_way:
             return None
-        recorder = recorders[-1]
-        start_s = round(recorder.epoch_s() - host_s, 6)
-        return {"step": recorder.timeline.step_number, "start_s": start_s, "host_duration_s": round(host_s, 7)}
+        at = under_way[-1].timeline
+        return SpanRow(
+            at.step_number, "timer", printable(self.name), round(at.epoch_s() - host_s, 6), None, round(host_s, 7)
+        )
 
-    def _record(self, place: dict[str, Any] | None, duration_s: float) -> None:
-        if place and recorders:
-            recorders[-1].add_row("spans", {**place, "kind": "timer", "name": self.name, "duration_s": duration_s})
+    def _record(self, place: SpanRow | None, duration_s: float) -> None:
+        if place and under_way:
+            place.duration_s = duration_s
+            under_way[-1].record.add_row(place)
             if self.name not in compiled.traced_timers:
-                recorders[-1].window.sums[f"cof_timer/{self.name}_ms"] += 1000 * duration_s
+                under_way[-1].curves.window.sums[f"cof_timer/{self.name}_ms"] += 1000 * duration_s
 
 
 class CudaTimer(Timer):
@@ -106,7 +110,7 @@ class CudaTimer(Timer):
         self._first_index: int | None = None
         self._used_indices: set[int] = set()
         self._warned = False
-        self._unread: deque[tuple[Any, Any, dict[str, Any] | None]] = deque()
+        self._unread: deque[tuple[Any, Any, SpanRow | None]] = deque()
 
     def take_s(self) -> float:
         if self._unread:
@@ -151,8 +155,8 @@ class CudaTimer(Timer):
             return
         self._unread.append((self._first, last, self._place(perf_counter() - self._started_s)))
         self._read()
-        if recorders:
-            recorders[-1].drains.add(self._read)
+        if under_way:
+            under_way[-1].drains.add(self._read)
 
     def _read(self) -> None:
         while self._unread and self._unread[0][1].query() and self._unread[0][0].query():

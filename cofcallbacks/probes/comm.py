@@ -11,6 +11,8 @@ import torch.distributed as dist
 from cofcallbacks.errors import Unavailable
 from cofcallbacks.probes import torch_private
 from cofcallbacks.recording.probe import Probe
+from cofcallbacks.schema.facts import CommFacts
+from cofcallbacks.schema.tables import CollectiveRow
 from cofcallbacks.traces.collectives import bus_share, op_name, payload
 
 # A dump costs 30 ms however little is new, so the ring may fill to a third before the next.
@@ -39,7 +41,7 @@ class CommProbe(Probe):
         self._next_ids: dict[str, int] = {}
         self._marks: list[tuple[int, int, str]] = []
         # Rows whose duration may still come, by ring and id. Each waits for one more dump, since some never retire.
-        self._held: dict[tuple[str, int], dict[str, Any]] = {}
+        self._held: dict[tuple[str, int], CollectiveRow] = {}
         self._dumped_step: int | None = None
         self._interval_steps = 1
         self._seen = self._overflowed = 0
@@ -51,11 +53,11 @@ class CommProbe(Probe):
             raise Unavailable("torch's Flight Recorder is switched off; set TORCH_FR_BUFFER_SIZE=2000")
         for ring, records in torch_private.flight_records().items():
             self._next_ids[ring] = records[-1]["record_id"] + 1 if records else 0
-        timeline = self.recorder.timeline
-        self._marks = [(0, timeline.step_number, timeline.phase)]
+        at = self.context.at
+        self._marks = [(0, at.step_number, at.phase)]
 
     def boundary(self, ended: str, entering: str) -> None:
-        self._marks.append((time.time_ns(), self.recorder.timeline.step_entered(entering), entering))
+        self._marks.append((time.time_ns(), self.context.at.step_entered(entering), entering))
 
     def wake(self, step: int) -> None:
         new = self._drain(final=False)
@@ -68,7 +70,7 @@ class CommProbe(Probe):
 
     def finish(self, status: str) -> None:
         self._drain(final=True)
-        if not self._seen and self.recorder.job.stage == "fit":
+        if not self._seen and self.context.job.stage == "fit":
             raise Unavailable("torch's Flight Recorder held nothing; upgrade torch, or set TORCH_FR_BUFFER_SIZE=2000")
 
     def _drain(self, final: bool) -> int:
@@ -80,7 +82,7 @@ class CommProbe(Probe):
             for record in records:
                 key = (ring, record["record_id"])
                 if key in earlier:
-                    earlier[key]["duration_s"] = _duration_s(record)
+                    earlier[key].duration_s = _duration_s(record)
                 if record["record_id"] < self._next_ids[ring]:
                     continue
                 self._seen += 1
@@ -88,34 +90,33 @@ class CommProbe(Probe):
                 self._next_ids[ring] = record["record_id"] + 1
                 (earlier if record["retired"] or final else self._held)[key] = self._row(record, sizes)
         for row in earlier.values():
-            self.recorder.add_row("collectives", row)
+            self.context.out.add_row(row)
         del self._marks[: self._mark_at(dumped_ns)]
         if self._overflowed:
-            self.recorder.facts["collectives_overflowed"] = self._overflowed
-            self.recorder.unmeasured["collectives"] = (
-                f"{self._overflowed} were overwritten before they were read; raise TORCH_FR_BUFFER_SIZE"
-            )
+            self.context.out.publish(CommFacts(self._overflowed))
+            reason = f"{self._overflowed} were overwritten before they were read; raise TORCH_FR_BUFFER_SIZE"
+            self.context.out.lack("comm.overflow", reason)
         return self._seen + self._overflowed - before
 
     def _mark_at(self, time_ns: int) -> int:
         return max(0, bisect.bisect(self._marks, time_ns, key=lambda mark: mark[0]) - 1)
 
-    def _row(self, record: dict[str, Any], sizes: dict[str, int | None]) -> dict[str, Any]:
+    def _row(self, record: dict[str, Any], sizes: dict[str, int | None]) -> CollectiveRow:
         _, step, phase = self._marks[self._mark_at(record["time_created_ns"])]
         group, op = record["process_group"][0], op_name(record["profiling_name"])
         if group not in sizes:
             sizes[group] = torch_private.group_size(group)
         inputs = [payload(t, math.prod(s)) for t, s in zip(record["input_dtypes"], record["input_sizes"], strict=False)]
         counts = [count for _, count in inputs if count is not None]
-        return {
-            "step": step,
-            "start_s": record["time_created_ns"] / 1e9,
-            "phase": phase,
-            "op": op,
-            "dtype": inputs[0][0] if inputs else None,
-            "group": group,
-            "bytes": sum(counts) if len(counts) == len(inputs) else None,
-            "group_size": sizes[group],
-            "bus_share": bus_share(op, sizes[group]),
-            "duration_s": _duration_s(record),
-        }
+        return CollectiveRow(
+            step=step,
+            start_s=record["time_created_ns"] / 1e9,
+            phase=phase,
+            op=op,
+            dtype=inputs[0][0] if inputs else None,
+            group=group,
+            bytes=sum(counts) if len(counts) == len(inputs) else None,
+            group_size=sizes[group],
+            bus_share=bus_share(op, sizes[group]),
+            duration_s=_duration_s(record),
+        )

@@ -8,8 +8,11 @@ from typing import Any
 from cofcallbacks.devices import nvml, rapl
 from cofcallbacks.devices.sensor import POLL_INTERVAL_S, WINDOW_S, EnergyReading, Sensor
 from cofcallbacks.errors import Unavailable, log
+from cofcallbacks.recording.job import Job
 from cofcallbacks.recording.probe import Probe
 from cofcallbacks.recording.scalars import Scalars, Window
+from cofcallbacks.schema.facts import EnergyFacts
+from cofcallbacks.schema.tables import EnergyRow
 
 _SENSOR_WAIT_S = 5.0
 _REPEAT_DELAY_S = 0.02
@@ -65,7 +68,9 @@ class EnergyProbe(Probe):
 
     def __init__(self, gpu_indices: Sequence[int] | None, carbon_g_per_kwh: float | None) -> None:
         self._gpu_indices = gpu_indices
-        self._carbon_g_per_kwh = carbon_g_per_kwh
+        self._facts = EnergyFacts(carbon_g_per_kwh=carbon_g_per_kwh)
+        # The sensors are opened before there is a context to tell.
+        self._lacking: dict[str, str] = {}
         self._meters: list[_Meter] = []
         self._whole = True
         self._error: Exception | None = None
@@ -76,18 +81,20 @@ class EnergyProbe(Probe):
         self._epoch_offset_s = time.time() - time.perf_counter()
         self._point: dict[str, EnergyReading] = {}
 
-    def prepare(self) -> None:
+    def prepare(self, job: Job) -> None:
         """The first call waits for the first readings, so that the total covers the whole time line."""
-        self._stop = threading.Event()
+        self._device, self._stop, self._started = job.device, threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._run, args=(self._stop,), name="cof-energy", daemon=True)
         self._thread.start()
         if not self._ready.wait(_SENSOR_WAIT_S):
             raise Unavailable(f"the sensors did not answer within {_SENSOR_WAIT_S:.0f} s")
         if self._error:
             raise self._error
-        self.recorder.facts["carbon_g_per_kwh"] = self._carbon_g_per_kwh
 
     def start(self) -> None:
+        self.context.out.publish(self._facts)
+        for key, reason in list(self._lacking.items()):
+            self.context.out.lack(key, reason)
         self._started.set()
 
     def scalars(self, window: Window) -> Scalars:
@@ -111,9 +118,9 @@ class EnergyProbe(Probe):
 
     def finish(self, status: str) -> None:
         self.release()
-        timeline = self.recorder.timeline
+        at = self.context.at
         # A shorter call gives no window, so there is nothing to wait for.
-        if self._thread and (self.recorder.calls == 1 or timeline.last_s - timeline.started_s >= WINDOW_S / 2):
+        if self._thread and (self.context.is_first_call or at.last_s - at.started_s >= WINDOW_S / 2):
             self._thread.join(_SENSOR_WAIT_S)
         if self._error:
             raise self._error
@@ -124,12 +131,12 @@ class EnergyProbe(Probe):
 
     def _per_unit(self, window: Window, power_w: float) -> Scalars:
         # On several ranks, rank 0's sensors and rank 0's batches do not cover the same work. The summary has both.
-        counts = {name: window.total(f"{name}s") for name in ("sample", "token") if self.recorder.job.ranks == 1}
+        counts = {name: window.total(f"{name}s") for name in ("sample", "token") if self.context.job.ranks == 1}
         return {f"cof_energy/j_per_{name}": power_w * window.duration_s() / n for name, n in counts.items() if n}
 
     def _open_gpus(self) -> list[Sensor]:
         """A GPU that cannot be read fails the whole probe: the others' share would pass for the run's energy."""
-        device = self.recorder.job.device
+        device = self._device
         self._devices_opened = len(device.names)
         if self._gpu_indices is None:
             return device.sensors()
@@ -141,13 +148,13 @@ class EnergyProbe(Probe):
         if not gpus and not any(zone.kind == "cpu" for zone in zones):
             raise Unavailable(f"the run uses no GPU, and {problem or 'RAPL shows no CPU package'}")
         if problem:
-            self.recorder.unmeasured["cpu energy"] = problem
+            self._lack("cpu", problem)
         return [*gpus, *zones]
 
     def _follow(self, sensors: Sequence[Sensor]) -> None:
         known = {meter.sensor.device for meter in self._meters}
         self._meters = [*self._meters, *(_Meter(new, self._write) for new in sensors if new.device not in known)]
-        self.recorder.facts["energy_devices"] = [m.sensor.device for m in self._meters if m.sensor.kind != "dram"]
+        self._facts.devices = tuple(m.sensor.device for m in self._meters if m.sensor.kind != "dram")
 
     def _run(self, stop: threading.Event) -> None:
         # In a loop of quick evaluations, most calls have ended by now.
@@ -171,7 +178,7 @@ class EnergyProbe(Probe):
             self._ready.set()
 
     def _poll(self) -> None:
-        if len(self.recorder.job.device.names) > self._devices_opened:  # Lightning places its model after `setup`.
+        if len(self._device.names) > self._devices_opened:  # Lightning places its model after `setup`.
             self._follow(self._open_gpus())
         for meter in self._meters:
             try:
@@ -180,9 +187,14 @@ class EnergyProbe(Probe):
             except Unavailable as error:
                 meter.lost = True
                 self._whole = self._whole and meter.sensor.kind == "dram"
-                self.recorder.unmeasured[f"energy of {meter.sensor.device}"] = str(error)
+                self._lack(meter.sensor.device, str(error))
                 log.warning("cofcallbacks: no more energy from %s: %s. Training goes on.", meter.sensor.device, error)
 
     def _write(self, row: dict[str, Any]) -> None:
         row["start_s"] += self._epoch_offset_s
-        self.recorder.add_row("energy", {"step": self.recorder.timeline.step_number, **row})
+        self.context.out.add_row(EnergyRow(step=self.context.at.step_number, **row))
+
+    def _lack(self, part: str, reason: str) -> None:
+        self._lacking[f"{self.name}.{part}"] = reason
+        if hasattr(self, "context"):
+            self.context.out.lack(f"{self.name}.{part}", reason)

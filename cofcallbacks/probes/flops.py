@@ -2,15 +2,17 @@
 
 import math
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal
 
 from cofcallbacks.counting.batches import Sizes
+from cofcallbacks.counting.formula import Formula
 from cofcallbacks.counting.inputs import have_grown_by
 from cofcallbacks.devices.peaks import peak_of
 from cofcallbacks.probes.flop_frozen import FrozenWatch
 from cofcallbacks.recording.probe import Probe
 from cofcallbacks.recording.scalars import Scalars, Window
 from cofcallbacks.schema import BACKWARD, FORWARD, OPTIMIZER, OTHER, warmup_steps
+from cofcallbacks.schema.facts import FlopsFacts
 
 if TYPE_CHECKING:
     from cofcallbacks.probes.flop_count import FlopCount
@@ -23,25 +25,6 @@ _GIVE_OR_COUNT = 'pass CofTimer(flops_per_step="count"), or a number'
 _WARM_UP_MOST = warmup_steps(10**9)
 
 
-class Formula(NamedTuple):
-    """`flops` for each unit that `per` names, and for text `per_pair` for each pair of a query and a key."""
-
-    per: str
-    flops: float
-    source: str = "the model's own estimate"
-    per_pair: float = 0.0
-    # The attention kernel keeps packed sequences apart, instead of masking the whole row.
-    unpacks: bool = False
-    # The most keys that the kernel gives a query, where some layers have a sliding window.
-    window: float = math.inf
-    # The batches that were counted, where the FLOPs hold only for inputs like theirs.
-    counted: Sizes | None = None
-
-
-# The whole model's FLOPs, or why they are not known.
-ModelFlops = Formula | tuple[str, float] | str | None
-
-
 class FlopsProbe(Probe):
     name = "mfu"
     wake_step: float = 0
@@ -49,7 +32,7 @@ class FlopsProbe(Probe):
     def __init__(self, flops_per_step: FlopsPerStep, peak_flops: float | None) -> None:
         self._flops_per_step = flops_per_step
         self._peak_of_each = peak_flops
-        self._peak: dict[str, Any] = {}
+        self._peak_flops, self._peak_source = 0.0, ""
         self._formula: Formula | None = None
         self._count: FlopCount | None = None
         self._frozen: FrozenWatch | None = None
@@ -60,11 +43,11 @@ class FlopsProbe(Probe):
 
     def start(self) -> None:
         # Before the first batch, which may be counted before the first step wakes this.
-        self.recorder.counter.measures_inputs = self._flops_per_step == "count"
+        self.context.counter.measures_inputs = self._flops_per_step == "count"
 
     def wake(self, step: int) -> None:
         if len(self._before) <= _WARM_UP_MOST:
-            self._before.append(replace(self.recorder.counter.sizes))
+            self._before.append(replace(self.context.counter.sizes))
         if len(self._before) == 1:
             self._first_step = step
             self._begin()
@@ -73,14 +56,14 @@ class FlopsProbe(Probe):
         if len(self._before) > 1:
             self._update()
         if self._count is None and self._formula is None:
-            self.recorder.counter.measures_inputs = False
+            self.context.counter.measures_inputs = False
         if len(self._before) <= _WARM_UP_MOST:
             self.wake_step = step + 1
         else:  # Ever more rarely, yet so that no fiftieth of the run goes unseen.
             self.wake_step = step + 1 + (step - self._first_step) // 50 if self._frozen else math.inf
 
     def _begin(self) -> None:
-        job = self.recorder.job
+        job = self.context.job
         if not self._find_peak(job.device.names):
             return
         if self._flops_per_step == "count":
@@ -90,15 +73,15 @@ class FlopsProbe(Probe):
                 self._lack(f"{reason}; {_GIVE}")
             else:
                 self._count, self.watching = flop_count.FlopCount(), True
-                self._frozen = FrozenWatch(job.model(), self.recorder.timeline.now_s)
+                self._frozen = FrozenWatch(job.model(), self.context.job.device.now_s)
         elif self._flops_per_step is not None:
             self._settle(Formula("steps", self._flops_per_step, "the user's flops_per_step"))
         elif isinstance(given := job.model_flops(), tuple):
             estimate = Formula(*given)
             share = job.data_ranks / job.ranks  # Ranks that share a batch share its work.
-            self.recorder.counter.counts_packed_pairs = estimate.unpacks
+            self.context.counter.counts_packed_pairs = estimate.unpacks
             if isinstance(given, Formula):  # The module's own number is the user's to keep right.
-                self._frozen = FrozenWatch(job.model(), self.recorder.timeline.now_s)
+                self._frozen = FrozenWatch(job.model(), self.context.job.device.now_s)
             self._settle(estimate._replace(flops=estimate.flops * share, per_pair=estimate.per_pair * share))
         else:
             self._lack(f"{given or 'the model gives no estimate of its FLOPs'}; {_GIVE_OR_COUNT}")
@@ -115,11 +98,11 @@ class FlopsProbe(Probe):
                 peak_flops += known.tflops * 1e12
                 sources.append(known.source)
         devices = f", summed over {len(names)} devices" if len(names) > 1 else ""
-        self._peak = {"peak_flops": peak_flops, "peak_source": "; ".join(dict.fromkeys(sources)) + devices}
+        self._peak_flops, self._peak_source = peak_flops, "; ".join(dict.fromkeys(sources)) + devices
         return True
 
     def boundary(self, ended: str, entering: str) -> None:
-        count, step = self._count, self.recorder.timeline.step
+        count, step = self._count, self.context.at.step
         if count is None:
             return
         # The count is a dispatch mode, so it is on only while the step computes: never in a loader or a validation.
@@ -136,7 +119,7 @@ class FlopsProbe(Probe):
     def _end_count(self, count: "FlopCount") -> None:
         count.stop()
         self._count, self.watching = None, False
-        sizes, total = self.recorder.counter.sizes.since(self._before[0]), count.forward + count.backward
+        sizes, total = self.context.counter.sizes.since(self._before[0]), count.forward + count.backward
         source = "torch's FLOP counter"
         if count.failure:
             self._lack(f"{count.failure}; {_GIVE}")
@@ -168,20 +151,20 @@ class FlopsProbe(Probe):
             return f"the FLOPs are known per token, and the batches had no input_ids; {_GIVE_OR_COUNT}"
         keys = sizes.pairs / sizes.padded_tokens
         if formula.unpacks and sizes.packed_batches:
-            packed = sizes if sizes.packed_tokens else self.recorder.counter.sizes
+            packed = sizes if sizes.packed_tokens else self.context.counter.sizes
             if not packed.packed_tokens:
                 return f"the lengths of the packed sequences are not known; {_GIVE}"
             keys = packed.packed_pairs / packed.packed_tokens
         if keys > formula.window:
             return f"the sequences are longer than the model's sliding window; {_GIVE}"
         per_token = formula.flops + formula.per_pair * keys
-        if self.recorder.counter.count_tokens:  # The steps have no padded tokens then.
+        if self.context.counter.count_tokens:  # The steps have no padded tokens then.
             return "micro_batches", per_token * sizes.padded_tokens / sizes.batches
         return formula.per, per_token
 
     def _check_frozen(self, last_chance: bool = False) -> None:
         frozen = self._frozen
-        if frozen and self._formula and frozen.has_changed(self.recorder.job.model(), last_chance):
+        if frozen and self._formula and frozen.has_changed(self.context.job.model(), last_chance):
             self._formula = None
             self._lack(f"layers were frozen or unfrozen after the first step, which changed its FLOPs; {_GIVE}")
         if last_chance or self._formula is None:
@@ -192,8 +175,8 @@ class FlopsProbe(Probe):
         self._check_frozen()
         if (formula := self._formula) is None:
             return
-        warm_up = warmup_steps(max(0, self.recorder.timeline.steps_done - self._first_step + 1))
-        now = self.recorder.counter.sizes
+        warm_up = warmup_steps(max(0, self.context.at.steps_done - self._first_step + 1))
+        now = self.context.counter.sizes
         steady = now.since(self._before[min(warm_up, len(self._before) - 1)])
         mean = self._mean(formula, steady if steady.batches else now)
         if isinstance(mean, str):
@@ -207,7 +190,7 @@ class FlopsProbe(Probe):
         self._update()
         if (formula := self._formula) is None:
             return {}
-        now = self.recorder.counter.sizes
+        now = self.context.counter.sizes
         recent, self._logged = now.since(self._logged), replace(now)
         mean = self._mean(formula, recent if recent.batches else now)
         if isinstance(mean, str):
@@ -218,26 +201,26 @@ class FlopsProbe(Probe):
         if duration_s <= 0 or 2 * len(counted) < len(window.steps):
             return {}
         units = len(counted) if per == "steps" else sum(getattr(step, per) for step in counted)
-        return {"cof_speed/mfu": units * flops / duration_s / self._peak["peak_flops"]}
+        return {"cof_speed/mfu": units * flops / duration_s / self._peak_flops}
 
     def loops_ended(self) -> None:
         # Not later: what a script then does to the model changes no step.
         self._check_frozen(last_chance=True)
 
     def finish(self, status: str) -> None:
-        if self._count is not None and self.recorder.timeline.steps_done >= self._first_step:
+        if self._count is not None and self.context.at.steps_done >= self._first_step:
             self._end_count(self._count)
         self._check_frozen(last_chance=True)
         self._update()
 
     def _publish(self, per: str, flops: float) -> None:
         assert self._formula is not None
-        self.recorder.unmeasured.pop(self.name, None)
-        self.recorder.facts["flops"] = {"per": per, "flops": flops, "source": self._formula.source, **self._peak}
+        self.context.out.lack(self.name, None)
+        self.context.out.publish(FlopsFacts(per, flops, self._formula.source, self._peak_flops, self._peak_source))
 
     def _lack(self, reason: str) -> None:
-        self.recorder.facts.pop("flops", None)
-        self.recorder.unmeasured[self.name] = reason
+        self.context.out.withdraw(FlopsFacts)
+        self.context.out.lack(self.name, reason)
 
 
 def _units(sizes: Sizes, per: str) -> int:

@@ -1,9 +1,8 @@
 """Follows the process's peak without resetting it, and names the phase in which it was set."""
 
-from typing import Any
-
 from cofcallbacks.devices.memory import Memory, MemoryReading
-from cofcallbacks.schema import MIB, STEP_PHASES
+from cofcallbacks.schema import MIB, SPAN_PHASES
+from cofcallbacks.schema.facts import MemoryFacts
 
 # Python's own small objects move the heap in every phase, and loading a library raises the resident size.
 _HEAP_RISE_BYTES = MIB
@@ -13,26 +12,23 @@ _RESIDENT_RISE_BYTES = 16 * MIB
 class Peak:
     """A `phase` of None says that more than one has passed since the last reading."""
 
-    # Peaks belong to the process. Its first segment owns the one it finds; a later one must pass it.
-    process_has_recorded = False
-
-    def __init__(self, memory: Memory, resets: bool) -> None:
+    def __init__(self, memory: Memory, resets: bool, owns_inherited: bool) -> None:
         self._memory, self._resets = memory, resets
         if resets:
             memory.reset_peak()
         self._inherited_bytes = self._counter_bytes = 0 if resets else memory.peak_bytes()
-        self._peak_bytes = None if Peak.process_has_recorded else self._inherited_bytes
-        Peak.process_has_recorded = True
-        self._place: dict[str, Any] = {}
+        self._peak_bytes = self._inherited_bytes if owns_inherited else None
+        self._place: tuple[str | None, int | None] = None, None
         self._highest_ma_bytes = self._blamed_bytes = 0
         self._last: MemoryReading | None = None
 
-    def facts(self) -> dict[str, Any]:
-        return {**self._place, "peak_bytes": self._peak_bytes, "inherited_peak_bytes": self._inherited_bytes}
+    def fill(self, facts: MemoryFacts) -> None:
+        facts.peak_phase, facts.peak_step = self._place
+        facts.peak_bytes, facts.inherited_peak_bytes = self._peak_bytes, self._inherited_bytes
 
     def take(self, reading: MemoryReading, phase: str | None, step: int) -> int:
         """MM, with this reading taken in."""
-        place = {"peak_phase": phase, "peak_step": step if phase else None}
+        place = phase, step if phase else None
         if reading.peak_bytes is not None:
             if self.follow_counter(reading.peak_bytes):
                 self._place = place
@@ -47,8 +43,8 @@ class Peak:
             self._blamed_bytes, self._place = unseen_bytes, place
         if reading.ma_bytes > self._blamed_bytes + _HEAP_RISE_BYTES:
             self._blamed_bytes, self._place = reading.ma_bytes, place
-        elif phase not in (None, *STEP_PHASES) and resident_bytes == self._inherited_bytes and step:
-            self._place = dict.fromkeys(place)  # An older peak hides how much this span took.
+        elif phase in SPAN_PHASES and resident_bytes == self._inherited_bytes and step:
+            self._place = None, None  # An older peak hides how much this span took.
         self._highest_ma_bytes = max(self._highest_ma_bytes, reading.ma_bytes)
         return self._highest_ma_bytes
 

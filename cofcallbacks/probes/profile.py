@@ -12,12 +12,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from msgspec import convert
 from torch.profiler import ProfilerActivity, profile
 
-from cofcallbacks.errors import InputError, Unavailable
+from cofcallbacks.errors import InputError, Unavailable, give_up
 from cofcallbacks.probes import torch_private
 from cofcallbacks.recording.probe import Probe
 from cofcallbacks.schema import DATA, STEP_PHASES
+from cofcallbacks.schema.facts import GpuActivity, ProfileFacts
+from cofcallbacks.schema.tables import KernelRow, OpRow, TimedCollectiveRow
 from cofcallbacks.store import paths
 from cofcallbacks.store.writer import Place
 from cofcallbacks.traces.file import Trace, read_trace
@@ -43,6 +46,7 @@ class ProfileProbe(Probe):
     def __init__(self, skip_steps: int, steps: int) -> None:
         self._skip_steps = skip_steps
         self._steps = steps
+        self._facts = ProfileFacts()
         self._first_step: int | None = None
         self._profiler: profile | None = None
         self._stop_yielding: Callable[[], None] | None = None
@@ -50,13 +54,13 @@ class ProfileProbe(Probe):
         self._marks: list[tuple[float, int, str]] = []
 
     def start(self) -> None:
-        is_fit = self.recorder.job.stage == "fit"
-        if self.on_host_only and self.recorder.job.tensor_kind == "cuda":
+        is_fit = self.context.job.stage == "fit"
+        if self.on_host_only and self.context.job.device.profiler_activity:
             self.wake_step = math.inf
-            self.recorder.unmeasured[self.name] = _NOT_BY_DEFAULT
+            self.context.out.lack(self.name, _NOT_BY_DEFAULT)
             return
         too_short = f"the run ended within its first {self._skip_steps} steps; lower CofProfiler(skip_steps=...)"
-        self.recorder.unmeasured[self.name] = too_short if is_fit else "only training steps are profiled"
+        self.context.out.lack(self.name, too_short if is_fit else "only training steps are profiled")
 
     def wake(self, step: int) -> None:
         if self._first_step is None:
@@ -68,7 +72,7 @@ class ProfileProbe(Probe):
             self.wake_step, self.watching = math.inf, False
             return
         # The step in which the profiler stops carries the cost of the export, so it is marked too.
-        self.recorder.timeline.entry.note("profiled", True)
+        self.context.at.entry.notes["profiled"] = True
         self.wake_step = step + 1
         if step == self._first_step:
             self._begin(step)
@@ -78,18 +82,18 @@ class ProfileProbe(Probe):
     def boundary(self, ended: str, entering: str) -> None:
         if self._profiler is None:
             return
-        timeline = self.recorder.timeline
+        at = self.context.at
         if entering not in STEP_PHASES:
             self._end()  # A validation's operators would drown the steps', and could fill the memory.
         else:
-            self._marks.append((time.time(), timeline.step_entered(entering), entering))
+            self._marks.append((time.time(), at.step_entered(entering), entering))
 
     def loops_ended(self) -> None:
         self._end()
 
     def finish(self, status: str) -> None:
         if self._profiler is not None:
-            self.recorder.unmeasured[self.name] = "the run stopped while it was being profiled"
+            self.context.out.lack(self.name, "the run stopped while it was being profiled")
 
     def release(self) -> None:
         if self._stop_yielding:
@@ -102,21 +106,24 @@ class ProfileProbe(Probe):
     def _begin(self, step: int) -> None:
         if _user_has_a_profiler():
             raise Unavailable(_USERS_OWN)
-        on_cuda = self.recorder.job.tensor_kind == "cuda"
-        activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if on_cuda else [])]
+        names = filter(None, ("CPU", self.context.job.device.profiler_activity))
+        activities = [getattr(ProfilerActivity, name) for name in names]
         # Shapes are what gives a gloo collective its size.
-        profiler = profile(activities=activities, record_shapes=self.recorder.probe("comm") is not None)
+        profiler = profile(activities=activities, record_shapes="comm" in self.context.beside)
         profiler.start()
         self._profiler, self.watching = profiler, True
         self._stop_yielding = torch_private.before_any_profiler(self._make_way)
         self._marks = [(time.time(), step, DATA)]
 
     def _make_way(self) -> None:
-        self.recorder.unmeasured[self.name] = _USERS_OWN
-        self.recorder.guarded(self, self.release)
+        self.context.out.lack(self.name, _USERS_OWN)
+        try:
+            self.release()
+        except Exception as error:  # This runs inside the user's own call.
+            give_up(self.name, error)
 
     def _end(self) -> None:
-        profiler, recorder = self._profiler, self.recorder
+        profiler, out = self._profiler, self.context.out
         if profiler is None:
             return
         ended_s = time.time()
@@ -133,24 +140,25 @@ class ProfileProbe(Probe):
                 raise Unavailable(str(error).replace(str(exported), "the trace")) from None
         self._write_tables(trace)
         trace.document["traceEvents"] += self._phase_events(trace, ended_s)
-        recorder.save(partial(self._save, json.dumps(trace.document).encode()))
-        recorder.unmeasured.pop(self.name, None)
+        out.save(partial(self._save, json.dumps(trace.document).encode()))
+        out.lack(self.name, None)
 
     def _save(self, document: bytes, place: Place) -> None:
         name = f"{paths.TRACES}/segment-{place.segment}-rank-{place.rank}.json.gz"
         (place.record / name).parent.mkdir(exist_ok=True)
         (place.record / name).write_bytes(gzip.compress(document, compresslevel=3))
-        self.recorder.facts["trace"] = name
+        self._facts.trace = name
 
     def _write_tables(self, trace: Trace) -> None:
-        recorder = self.recorder
-        for table, rows in (("ops", op_rows(trace)), ("kernels", kernel_rows(trace))):
-            for row in rows:
-                recorder.add_row(table, row)
-        for row in collective_rows(trace):
-            index = max(0, bisect.bisect(self._marks, row["start_s"], key=lambda mark: mark[0]) - 1)
-            recorder.add_row("collective_times", {"step": self._marks[index][1], **row})
-        recorder.facts["gpu"] = gpu_activity(trace)
+        out = self.context.out
+        for row in (*convert(op_rows(trace), list[OpRow]), *convert(kernel_rows(trace), list[KernelRow])):
+            out.add_row(row)
+        for timed in collective_rows(trace):
+            index = max(0, bisect.bisect(self._marks, timed["start_s"], key=lambda mark: mark[0]) - 1)
+            out.add_row(TimedCollectiveRow(step=self._marks[index][1], **timed))
+        activity = gpu_activity(trace)
+        self._facts.gpu = GpuActivity(**activity) if activity else None
+        out.publish(self._facts)
 
     def _phase_events(self, trace: Trace, ended_s: float) -> list[dict[str, Any]]:
         """On a track of their own. Phases begin and end inside torch's ranges, and viewers drop what does not nest."""

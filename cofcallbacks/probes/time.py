@@ -1,22 +1,16 @@
 """CofTimer's part: the phases and the speed for the loggers, and the causes of slow steps for the record."""
 
-import contextlib
 import gc
-import sys
 import time
 from collections import defaultdict
-from typing import Any
 
 from cofcallbacks.counting.batches import CountFunction
+from cofcallbacks.patching import Patches
+from cofcallbacks.probes import torch_private
 from cofcallbacks.recording.probe import Probe
 from cofcallbacks.recording.scalars import Scalars, Window
 
 _GC_NOTED_FROM_S = 0.001
-
-
-def _compile_callbacks() -> Any:
-    """Private to torch. Every optimizer loads dynamo, so this costs no import."""
-    return getattr(sys.modules.get("torch._dynamo.callback"), "callback_handler", None)
 
 
 class TimeProbe(Probe):
@@ -27,23 +21,20 @@ class TimeProbe(Probe):
         self._count_samples = count_samples
         self._count_tokens = count_tokens
         self._gc_started_s = 0.0
+        self._patches = Patches()
 
     def start(self) -> None:
-        self.recorder.counter.count_samples = self._count_samples
-        self.recorder.counter.count_tokens = self._count_tokens
+        self.context.counter.count_samples = self._count_samples
+        self.context.counter.count_tokens = self._count_tokens
         gc.callbacks.append(self._on_gc)
+        self._patches.on_undo(lambda: gc.callbacks.remove(self._on_gc) if self._on_gc in gc.callbacks else None)
 
     def wake(self, step: int) -> None:
         self.wake_step = float("inf")
-        if handler := _compile_callbacks():
-            handler.register_start_callback(self._on_compile)
+        self._patches.on_undo(torch_private.on_compile(self._on_compile))
 
     def release(self) -> None:
-        with contextlib.suppress(ValueError):
-            gc.callbacks.remove(self._on_gc)
-        if handler := _compile_callbacks():
-            with contextlib.suppress(ValueError):
-                handler.remove_start_callback(self._on_compile)
+        self._patches.undo()
 
     def scalars(self, window: Window) -> Scalars:
         scalars = {f"cof_time/{name}_ms": 1000 * sum(times) / len(times) for name, times in window.spans_s.items()}
@@ -61,7 +52,7 @@ class TimeProbe(Probe):
             if 2 * len(counted) > len(window.steps) and (duration_s := sum(step.duration_s for step in counted)) > 0:
                 total = sum(getattr(step, count) for step in counted)
                 # Asking the other ranks would take a collective, so rank 0 stands for each of them.
-                scalars[f"cof_speed/{count}_per_s"] = total * self.recorder.job.data_ranks / duration_s
+                scalars[f"cof_speed/{count}_per_s"] = total * self.context.job.data_ranks / duration_s
         return scalars
 
     def _on_gc(self, stage: str, info: dict[str, int]) -> None:
@@ -69,9 +60,9 @@ class TimeProbe(Probe):
             self._gc_started_s = time.perf_counter()
             return
         pause_s = time.perf_counter() - self._gc_started_s
-        entry = self.recorder.timeline.entry
+        entry = self.context.at.entry
         if pause_s > _GC_NOTED_FROM_S and self._gc_started_s:
-            entry.note("gc_s", round((entry.notes or {}).get("gc_s", 0.0) + pause_s, 6))
+            entry.notes["gc_s"] = round(float(entry.notes.get("gc_s", 0.0)) + pause_s, 6)
 
-    def _on_compile(self, *details: Any) -> None:
-        self.recorder.timeline.entry.note("compiled", True)
+    def _on_compile(self, *details: object) -> None:
+        self.context.at.entry.notes["compiled"] = True

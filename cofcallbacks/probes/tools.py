@@ -3,33 +3,29 @@
 import math
 import os
 import subprocess
+from collections.abc import Callable
 
-import torch
-
-from cofcallbacks.errors import Unavailable
 from cofcallbacks.recording.probe import Probe
 
 
 class NvtxProbe(Probe):
-    """Phases as NVTX ranges. Start and end, not push and pop, since phases do not nest with the user's ranges."""
+    """Phases as ranges in the vendor's profiler."""
 
     name = "nsys"
     watching = True
-    _range: int | None = None
+    _end_range: Callable[[], None] | None = None
 
     def start(self) -> None:
-        if self.recorder.job.device.kind != "cuda":
-            raise Unavailable("the run uses no CUDA device, so its phases get no NVTX ranges")
-        self.boundary("", self.recorder.timeline.phase)
+        self.boundary("", self.context.at.phase)
 
     def boundary(self, ended: str, entering: str) -> None:
         self.release()
-        self._range = torch.cuda.nvtx.range_start(f"cof/{entering}")
+        self._end_range = self.context.job.device.begin_range(f"cof/{entering}")
 
     def release(self) -> None:
-        if self._range is not None:
-            torch.cuda.nvtx.range_end(self._range)
-            self._range = None
+        end_range, self._end_range = self._end_range, None
+        if end_range:
+            end_range()
 
 
 class CallgrindProbe(Probe):

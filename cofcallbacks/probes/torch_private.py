@@ -1,10 +1,26 @@
-"""The private parts of torch that profiling and collectives need. tests/test_private_apis.py fails when one moves."""
+"""The private parts of torch that the probes need. tests/test_private_apis.py fails when one moves."""
 
+import contextlib
 import pickle
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
+
+
+def on_compile(listener: Callable[..., None]) -> Callable[[], None]:
+    """Call `listener` when dynamo starts to compile. Returns the way to stop that. Every optimizer loads dynamo."""
+    handler = getattr(sys.modules.get("torch._dynamo.callback"), "callback_handler", None)
+    if handler:
+        handler.register_start_callback(listener)
+
+    def stop() -> None:
+        with contextlib.suppress(ValueError):  # torch.compiler.reset() has dropped it.
+            if handler:
+                handler.remove_start_callback(listener)
+
+    return stop
 
 
 def profiler_is_on() -> bool:

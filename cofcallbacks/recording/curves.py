@@ -1,53 +1,92 @@
-"""Sends each window's point to the trainer's loggers, and to the record's own TensorBoard file."""
+"""Gathers steps into windows, and sends each window's point to the loggers and to the record's own TensorBoard file."""
 
-from collections.abc import Callable
+import os
 from functools import partial
 
+from cofcallbacks.errors import describe, is_strict, log
+from cofcallbacks.masking import mask
+from cofcallbacks.recording.budget import Account, OwnCost
+from cofcallbacks.recording.entry import Entry
 from cofcallbacks.recording.job import Job
-from cofcallbacks.recording.scalars import Scalars, Sink, axis_for
+from cofcallbacks.recording.probe_set import ProbeSet
+from cofcallbacks.recording.rank_record import RankRecord
+from cofcallbacks.recording.scalars import Scalars, Sink, Window, axis_for
+from cofcallbacks.schema.status import LOGGER, RECORD
 from cofcallbacks.store import events, paths
-from cofcallbacks.store.writer import RecordWriter
+
+_LOGGING = Account("logging", 0.003, 0.5)
+_WINDOW_STEPS_MOST = 50
+# While the loggers cost too much, a window stays open. Past this many steps it begins anew.
+_HELD_STEPS_MOST = 5000
 
 
 class Curves:
-    """`on_failure` hears once of each logger that raises. The logger still gets the next points."""
+    """A logger that raises is noted once, and still gets the next points."""
 
-    def __init__(self, writer: RecordWriter | None, on_failure: Callable[[str, Exception], None]) -> None:
-        self._writer = writer
-        self._on_failure = on_failure
+    def __init__(self, job: Job, record: RankRecord, probes: ProbeSet, cost: OwnCost) -> None:
+        self.window = Window()
+        self._job, self._record, self._probes, self._cost = job, record, probes, cost
+        self._window_steps = min(job.logging_steps or _WINDOW_STEPS_MOST, _WINDOW_STEPS_MOST)
+        self._axis: int | None = None
         self._failed: set[str] = set()
         self._own: list[Sink] = []
 
     def add_own_file(self) -> None:
-        if (writer := self._writer) is None:
+        job, writer = self._job, self._record.writer
+        if job.rank or (any(sink.is_tensorboard for sink in job.sinks) and not os.environ.get("COF_PROVIDERS")):
             return
         name = f"{paths.TENSORBOARD}/{events.file_name()}"
-        # The header is made here, so that TensorBoard loads before any loader forks, and not beside that fork.
-        writer.call(partial(writer.append, name, events.file_header()))
+        try:
+            # The header is made here, so that TensorBoard loads before any loader forks, and not beside that fork.
+            writer.call(partial(writer.append, name, events.file_header()))
+        except Exception as error:
+            self._record.note_failure(f"{LOGGER}.{RECORD}", "the record's TensorBoard file", error)
+            return
 
         def write(scalars: Scalars, axis: int) -> None:
             writer.append(name, events.framed(events.scalar_event(scalars, axis)))
 
-        self._own = [Sink("the record's TensorBoard file", write, is_tensorboard=True, takes_any_thread=True)]
+        self._own = [Sink(RECORD, write, is_tensorboard=True, takes_any_thread=True)]
 
-    def has_sinks(self, job: Job) -> bool:
-        return job.rank == 0 and bool(job.sinks or self._own)
+    def add_step(self, step: Entry) -> Window | None:
+        """The window, where it is full and its point can be afforded."""
+        window = self.window
+        window.steps.append(step)
+        if step.step % self._window_steps:
+            return None
+        is_due = self._cost.allows(_LOGGING)
+        if is_due or len(window.steps) > _HELD_STEPS_MOST:
+            self.window = Window()
+        return window if is_due else None
 
-    def send(self, job: Job, scalars: Scalars, axis: int | None) -> None:
-        """`axis`: that of the window's last step, if there was one."""
-        trainer_axis = job.axis()
-        for sink in (*job.sinks, *self._own):
-            point = axis_for(sink, dict(scalars), trainer_axis if axis is None else axis, trainer_axis)
-            # An evaluation has no step to protect, and the trainer closes its loggers as soon as it returns.
-            if self._writer and sink.takes_any_thread and (job.stage == "fit" or sink in self._own):
-                self._writer.call(partial(self._write, sink, *point))
-            else:
-                self._write(sink, *point)
+    def send(self, window: Window) -> None:
+        job = self._job
+        if job.rank or not (job.sinks or self._own):
+            return
+        with self._cost.timed(_LOGGING):
+            if window.steps:
+                self._axis = max(self._axis or 0, window.steps[-1].axis)
+            if not (scalars := self._probes.scalars(window)):
+                return
+            trainer_axis = job.axis()
+            for sink in (*job.sinks, *self._own):
+                point = axis_for(sink, dict(scalars), trainer_axis if self._axis is None else self._axis, trainer_axis)
+                # An evaluation has no step to protect, and the trainer closes its loggers as soon as it returns.
+                if sink.takes_any_thread and (job.stage == "fit" or sink in self._own):
+                    self._record.writer.call(partial(self._write, sink, *point))
+                else:
+                    self._write(sink, *point)
 
     def _write(self, sink: Sink, scalars: Scalars, axis: int) -> None:
         try:
             sink.write(scalars, axis)
         except Exception as error:
-            if sink.name not in self._failed:
-                self._failed.add(sink.name)
-                self._on_failure(f"logging to {sink.name}", error)
+            if sink.name in self._failed:
+                return
+            self._failed.add(sink.name)
+            if is_strict():
+                raise
+            self._record.lack(f"{LOGGER}.{sink.name}", mask(f"points are missing after {describe(error)}"))
+            log.warning(
+                "cofcallbacks: logging to %s failed (%s). We keep trying. Training goes on.", sink.name, describe(error)
+            )

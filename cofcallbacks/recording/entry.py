@@ -1,15 +1,12 @@
 """A stretch of the time line with one owner, a step or a span outside steps, and the row that it becomes."""
 
-import functools
 from dataclasses import dataclass, field
-from typing import Any
 
-from cofcallbacks.schema import BACKWARD, DATA, FORWARD, FORWARD_BACKWARD, OPTIMIZER
+from cofcallbacks.counting.batches import Counts
+from cofcallbacks.schema import BACKWARD, FORWARD, FORWARD_BACKWARD
+from cofcallbacks.schema.tables import LAG_PHASES, SpanRow
 
-# Samples, tokens, and tokens with their padding. Each is None if unknown, and a tensor while the device computes it.
-Counts = tuple[Any, Any, Any]
-
-_LAG_PHASES = (DATA, FORWARD, BACKWARD, OPTIMIZER)
+Cell = bool | int | float | str
 # Counting a batch takes less, and a column in every row would only lengthen the record.
 _OWN_NOTED_FROM_S = 1e-4
 
@@ -29,7 +26,7 @@ class Entry:
     tokens: int | None = 0
     padded_tokens: int | None = 0
     counts_on_device: list[Counts] | None = None
-    notes: dict[str, Any] | None = None
+    notes: dict[str, Cell] = field(default_factory=dict)  # Further columns of its row.
     own_s: float = 0.0  # The part of the host's time that was our own work.
 
     device_s: dict[str, float] | None = None
@@ -46,9 +43,6 @@ class Entry:
         self.tokens = None if tokens is None or self.tokens is None else self.tokens + tokens
         self.padded_tokens = None if padded is None or self.padded_tokens is None else self.padded_tokens + padded
 
-    def note(self, column: str, value: Any) -> None:
-        self.notes = {**(self.notes or {}), column: value}
-
     def settle(self) -> None:
         """Take in what the device had still to deliver. Called once all the entry's events are read."""
         if self.lost:
@@ -62,48 +56,29 @@ class Entry:
                 if times_s:
                     times_s[FORWARD_BACKWARD] = times_s.pop(FORWARD, 0.0) + times_s.pop(BACKWARD, 0.0)
 
-    def step_line(self, epoch_offset_s: float, has_device: bool) -> str:
-        """The step as a line of JSON. Filling a template costs a third of what `json.dumps` does."""
-        host_s = self.host_s
-        line = _HEAD % (self.step, self.start_s + epoch_offset_s, self.micro_batches)
-        if self.samples is not None:
-            line += f',"samples":{self.samples}'
-        if self.tokens is not None:
-            line += f',"tokens":{self.tokens}'
-        if self.padded_tokens is not None:
-            line += f',"padded_tokens":{self.padded_tokens}'
-        line += _times(("host_" if has_device else ""), host_s)
-        if self.device_s:
-            line += _times("", self.device_s)
+    def step_row(self, epoch_offset_s: float, has_device: bool) -> dict[str, Cell]:
+        start_s = round(self.start_s + epoch_offset_s, 6)
+        row: dict[str, Cell] = {"step": self.step, "start_s": start_s, "micro_batches": self.micro_batches}
+        for name, count in (("samples", self.samples), ("tokens", self.tokens), ("padded_tokens", self.padded_tokens)):
+            if count is not None:
+                row[name] = count
+        for clock, times_s in (("host_" if has_device else "", self.host_s), ("", self.device_s)):
+            if times_s:
+                row[f"{clock}step_s"] = round(sum(times_s.values()), 7)
+                for phase, time_s in times_s.items():
+                    row[f"{clock}{phase}_s"] = round(time_s, 7)
         if self.lag_s:
-            line += "".join(f',"lag_{phase}_s":{self.lag_s[phase]:.6f}' for phase in _LAG_PHASES if phase in self.lag_s)
+            row |= {f"lag_{phase}_s": round(self.lag_s[phase], 6) for phase in LAG_PHASES if phase in self.lag_s}
         if self.own_s > _OWN_NOTED_FROM_S:
-            line += f',"own_s":{self.own_s:.6f}'
-        if self.notes:
-            line += "".join(f',"{column}":{str(value).lower()}' for column, value in self.notes.items())
-        return line + "}\n"
+            row["own_s"] = round(self.own_s, 6)
+        return row | self.notes
 
-    def span_row(self, epoch_offset_s: float, has_device: bool) -> dict[str, Any]:
+    def span_row(self, epoch_offset_s: float, has_device: bool) -> SpanRow:
         host_s = round(sum(self.host_s.values()), 7)
         device_s = round(sum(self.device_s.values()), 7) if self.device_s else None
-        return {
-            "step": self.step,
-            "kind": "phase",
-            "name": self.span,
-            "start_s": round(self.start_s + epoch_offset_s, 6),
-            **({"duration_s": device_s, "host_duration_s": host_s} if has_device else {"duration_s": host_s}),
-            **({"own_s": round(self.own_s, 6)} if self.own_s > _OWN_NOTED_FROM_S else {}),
-        }
-
-
-_HEAD = '{"step":%d,"start_s":%.6f,"micro_batches":%d'
-
-
-@functools.cache
-def _template(prefix: str, *phases: str) -> str:
-    return "".join(f',"{prefix}{name}_s":%.7f' for name in ("step", *phases))
-
-
-def _times(prefix: str, times_s: dict[str, float]) -> str:
-    values = times_s.values()
-    return _template(prefix, *times_s) % (sum(values), *values)
+        return SpanRow(
+            *(self.step, "phase", str(self.span), round(self.start_s + epoch_offset_s, 6)),
+            duration_s=device_s if has_device else host_s,
+            host_duration_s=host_s if has_device else None,
+            own_s=round(self.own_s, 6) if self.own_s > _OWN_NOTED_FROM_S else None,
+        )

@@ -1,12 +1,13 @@
 """An exception, as the record keeps it."""
 
+import time
 import traceback
 from collections import deque
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
 from cofcallbacks.errors import describe, means_oom
 from cofcallbacks.masking import known_secrets, mask_text
+from cofcallbacks.schema.status import Failure, Status
 
 _ERROR_CHARS_MOST = 2_000
 _TRACEBACK_CHARS_MOST = 20_000
@@ -32,7 +33,7 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__ or error.__context__
 
 
-def status_of(error: BaseException) -> str:
+def status_of(error: BaseException) -> Status:
     if type(error) is SystemExit:
         return "failed" if error.code else "completed"
     # Lightning turns SIGTERM into a subclass of SystemExit.
@@ -42,10 +43,19 @@ def status_of(error: BaseException) -> str:
     return "oom" if any(means_oom(describe(e)) for e in (error, error.__cause__) if e) else "failed"
 
 
-def failure_text(error: BaseException, settings_secrets: set[str]) -> dict[str, Any]:
+def failure_of(error: BaseException, step: int, phase: str, named_values: Callable[[], dict[str, object]]) -> Failure:
+    """`named_values`: the user's settings, whose secrets the text must not quote."""
+
+    def masked() -> Failure:
+        secrets = known_secrets() | known_secrets([], named_values())
+        text = mask_text(describe(error), secrets)[:_ERROR_CHARS_MOST]
+        lines = mask_text("".join(traceback.format_exception(error)), secrets)[-_TRACEBACK_CHARS_MOST:]
+        return Failure(step, phase, text, lines, time_s)
+
+    time_s = time.time()
     _recorded.append(_identity(error))
-    secrets = known_secrets() | settings_secrets
-    return {
-        "error": mask_text(describe(error), secrets)[:_ERROR_CHARS_MOST],
-        "traceback": mask_text("".join(traceback.format_exception(error)), secrets)[-_TRACEBACK_CHARS_MOST:],
-    }
+    try:
+        return masked()
+    except Exception:
+        # Not ours: Lightning's handler of SIGTERM broadcasts, and so raises here once another rank is dead.
+        return masked()

@@ -1,12 +1,13 @@
-"""What a trainer's adapter tells the recorder about one call of the trainer."""
+"""What an adapter tells the recording about one call of a trainer, or about one loop."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from torch.nn import Module
 
 from cofcallbacks.counting.batches import BatchCounter
+from cofcallbacks.counting.formula import ModelFlops
 from cofcallbacks.devices.base import Device
-from cofcallbacks.probes.flops import ModelFlops
 from cofcallbacks.recording.scalars import Sink
 
 
@@ -26,19 +27,23 @@ class Job:
     ranks: int = 1
     # Fewer than `ranks` where several ranks work on the same batch, as in tensor parallelism.
     data_ranks: int = 1
+    # The phases that this adapter cannot see, each with the reason and the remedy.
+    unseen: Mapping[str, str] = field(default_factory=dict)
     logging_steps: int = 50
     sinks: Sequence[Sink] = ()
-    counter: Callable[[Device], BatchCounter] = lambda device: BatchCounter(device, None)
-    model: Callable[[], Any] = lambda: None
-    optimizers: Callable[[], Sequence[Any]] = tuple
+    counter: Callable[[Device], BatchCounter] = BatchCounter
+    model: Callable[[], Module | None] = lambda: None
+    optimizers: Callable[[], Sequence[object]] = tuple
     model_flops: Callable[[], ModelFlops] = lambda: None
     # Where the trainer's loggers stand now.
     axis: Callable[[], int] = int
-    settings: dict[str, Any] = field(default_factory=dict)
+    # Only numbers and text are kept.
+    settings: Mapping[str, object] = field(default_factory=dict)
     # All that the user has configured. It is never stored, and only tells which values an error must not quote.
-    named_values: Callable[[], dict[str, Any]] = dict
+    named_values: Callable[[], dict[str, object]] = dict
 
-    def without_the_trainer(self) -> "Job":
+    def let_go(self) -> None:
         """A finished recording may be kept for the next call, and must keep no model alive meanwhile."""
         bare = Job(self.framework, self.stage, self.device, self.default_record)
-        return replace(bare, tensor_kind=self.tensor_kind, rank=self.rank, ranks=self.ranks, data_ranks=self.data_ranks)
+        for name in ("sinks", "counter", "model", "optimizers", "model_flops", "axis", "named_values"):
+            setattr(self, name, getattr(bare, name))

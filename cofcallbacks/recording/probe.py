@@ -1,19 +1,70 @@
-"""What a callback adds to a recording."""
+"""What a callback adds to a recording, and all that it may touch there."""
 
 import math
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
 
+from cofcallbacks.counting.batches import BatchCounter
+from cofcallbacks.recording.budget import OwnCost
+from cofcallbacks.recording.entry import Entry
+from cofcallbacks.recording.job import Job
 from cofcallbacks.recording.scalars import Scalars, Window
+from cofcallbacks.schema.facts import Facts
+from cofcallbacks.schema.tables import Row
+from cofcallbacks.store.writer import Place
 
-if TYPE_CHECKING:
-    from cofcallbacks.recording.recording import Recorder
+
+class Position(Protocol):
+    """Where the time line stands. A probe cannot move it."""
+
+    @property
+    def phase(self) -> str: ...
+    @property
+    def entry(self) -> Entry: ...
+    @property
+    def step(self) -> Entry | None: ...
+    @property
+    def step_number(self) -> int: ...
+    @property
+    def steps_done(self) -> int: ...
+    @property
+    def started_s(self) -> float: ...
+    @property
+    def last_s(self) -> float: ...
+    def step_entered(self, phase: str) -> int: ...
+    def epoch_s(self) -> float: ...
+
+
+class Output(Protocol):
+    """Any thread may call these. None of them touches the disk."""
+
+    def add_row(self, row: Row) -> None: ...
+    def publish(self, facts: Facts) -> None: ...
+    def withdraw(self, kind: type[Facts]) -> None: ...
+    def lack(self, key: str, reason: str | None) -> None: ...
+    def save(self, write_file: Callable[[Place], None]) -> None: ...
+
+
+@dataclass(frozen=True)
+class Context:
+    job: Job
+    at: Position
+    out: Output
+    cost: OwnCost
+    counter: BatchCounter
+    # False where a loop of evaluations goes on in the same segment.
+    is_first_call: bool
+    # The names of the probes that started with this one.
+    beside: frozenset[str]
 
 
 class Probe:
-    """The recorder calls these on the training thread, and switches off a probe that raises."""
+    """These are called on the training thread. A probe that raises is switched off."""
 
     name: str
-    recorder: "Recorder"
+    # From `start` on.
+    context: Context
     wake_step: float = math.inf
     # While true, `boundary` is called at every boundary. Change it in `start` or `wake`.
     watching = False
@@ -21,7 +72,7 @@ class Probe:
     # Another callback brought it along. One that the user asked for takes its place.
     implied = False
 
-    def prepare(self) -> None:
+    def prepare(self, job: Job) -> None:
         """Before the time line starts."""
 
     def start(self) -> None:

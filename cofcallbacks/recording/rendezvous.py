@@ -4,11 +4,10 @@ A collective would hang a job in which only some ranks carry our callbacks. The 
 writer's thread, so no rank's training waits for rank 0.
 """
 
-import itertools
 import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch.distributed as dist
 
@@ -16,10 +15,11 @@ from cofcallbacks.recording.job import Job
 from cofcallbacks.store.paths import claim_segment, timed_record
 from cofcallbacks.store.writer import Place
 
-_calls = itertools.count()
+if TYPE_CHECKING:
+    from torch._C._distributed_c10d import Store
 
 
-def _default_store() -> Any:
+def _default_store() -> "Store":
     return dist.distributed_c10d._get_default_store()  # Private: torch has no public way to the group's store.
 
 
@@ -30,14 +30,16 @@ class Rendezvous:
         self._record = (timed_record() if "://" in wanted else Path(wanted)).absolute()
         self._rank = job.rank
         self._segment: int | None = None
-        self._store = None
-        if job.ranks > 1:
-            self._store = _default_store()
-            self._key = f"cofcallbacks/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_calls)}"
+        self._store = _default_store() if job.ranks > 1 else None
+        self._prefix = f"cofcallbacks/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{job.framework}"
+        self._key = ""
 
     def locate(self) -> Place | None:
         """None while rank 0 has not named the place."""
         store = self._store
+        if store and not self._key:
+            # Each rank counts its own recordings, and so finds the one of rank 0 that goes with this one.
+            self._key = f"{self._prefix}/{store.add(f'{self._prefix}/rank-{self._rank}', 1)}"
         if self._rank == 0:
             self._segment = self._segment or claim_segment(self._record)
             if store:

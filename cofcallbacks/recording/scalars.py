@@ -1,4 +1,4 @@
-"""Gathers steps into windows, and sends one point per window to each logger."""
+"""A window of steps, and a logger that takes one point for each."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -7,8 +7,6 @@ from typing import Any, NamedTuple
 from cofcallbacks.recording.entry import Entry
 from cofcallbacks.schema import OTHER
 from cofcallbacks.store.events import scalar_event
-
-WINDOW_STEPS_MOST = 50
 
 Scalars = dict[str, float]
 

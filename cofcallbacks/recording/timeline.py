@@ -1,11 +1,13 @@
 """Cuts the wall time into phases. Every instant belongs to one entry and one phase, whatever the order of calls."""
 
 import math
+import time
 from collections.abc import Callable
 
+from cofcallbacks.counting.batches import Counts
 from cofcallbacks.devices.base import Device
 from cofcallbacks.recording.device_clock import DeviceClock
-from cofcallbacks.recording.entry import Counts, Entry
+from cofcallbacks.recording.entry import Entry
 from cofcallbacks.schema import DATA, OTHER, STARTUP, STEP_PHASES
 
 # Told the phase that ended and the one that begins.
@@ -45,6 +47,7 @@ class Timeline:
         events = device.events()
         self._clock = events and DeviceClock(events, self.now_s, deliver)
         self.last_s = self.now_s()
+        self.epoch_offset_s = time.time() - self.last_s
         self.started_s = self.last_s - earlier_s
         self.entry = Entry(first, 0, self.started_s)
         self.entry.host_s[first] = earlier_s
@@ -63,6 +66,9 @@ class Timeline:
         """Until the last boundary."""
         return self._before_s + self.last_s - self.started_s
 
+    def epoch_s(self) -> float:
+        return round(self.now_s() + self.epoch_offset_s, 6)
+
     def step_entered(self, phase: str) -> int:
         """For a watcher: the step that the phase about to begin belongs to."""
         begins_a_step = phase == DATA and (self.step is None or self.step.complete)
@@ -73,13 +79,7 @@ class Timeline:
         entry, ended = self.entry, self.phase
         if entry is not self.step or phase is ended:
             return
-        # The body of _cut, repeated because this runs ten times in every step.
-        now_s = self.now_s()
-        host_s = entry.host_s
-        host_s[ended] = host_s.get(ended, 0.0) + (now_s - self.last_s)
-        self.last_s = now_s
-        if self._clock:
-            self._clock.mark(entry, ended, now_s)
+        self._cut()
         if self.watchers:
             self._watch(self.watchers, ended, phase)
         self.phase = phase

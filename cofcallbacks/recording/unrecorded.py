@@ -13,7 +13,7 @@ from cofcallbacks.devices.base import Device
 from cofcallbacks.errors import give_up
 from cofcallbacks.recording.failure import is_recorded, status_of
 from cofcallbacks.recording.job import Job
-from cofcallbacks.recording.recording import Recorder
+from cofcallbacks.recording.recording import Recording
 from cofcallbacks.schema import OTHER, STARTUP
 
 _CLOSING_HOOKS = ("teardown", "on_train_end", "on_evaluate", "on_predict")
@@ -35,6 +35,6 @@ def record_failure(describe_job: Callable[[], Job], error: BaseException) -> Non
             return
         job.device = Device(kind=job.device.kind)  # The error may have broken the GPU.
         was_closing = any(frame.f_code.co_name in _CLOSING_HOOKS for frame, _ in traceback.walk_tb(error.__traceback__))
-        Recorder(job, []).finish(error, place=(0, OTHER if was_closing else STARTUP))
+        Recording(job, []).close(error, place=(0, OTHER if was_closing else STARTUP))
     except Exception as own_error:
         give_up("recording", own_error)

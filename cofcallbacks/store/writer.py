@@ -1,18 +1,21 @@
 """All of a rank's disk access, on a thread of its own. A slow disk never holds up a step, and a bad one is outlived."""
 
 import atexit
-import json
 import os
 import threading
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+import msgspec
 
 from cofcallbacks.errors import describe, is_strict, log
 from cofcallbacks.schema import MIB
+from cofcallbacks.schema.status import Manifest, RankStatus
+from cofcallbacks.schema.tables import Row
 from cofcallbacks.store import paths
 
 _FLUSH_INTERVAL_S = 0.5
@@ -26,10 +29,11 @@ _RETRY_S = 0.1
 _BACKLOG_ROWS_MOST = 100_000
 _BACKLOG_BYTES_MOST = 32 * MIB
 
-# A row, or a function that gives it as a line of JSON.
-Row = dict[str, Any] | Callable[[], str]
+# A function that gives a row is called on the writer's thread.
+AnyRow = Row | Mapping[str, object] | Callable[[], Mapping[str, object]]
 
-_encode = json.JSONEncoder(separators=(",", ":")).encode
+# numpy's numbers reach the hook.
+_encode = msgspec.json.Encoder(enc_hook=lambda value: value.item()).encode_lines
 
 
 class Place(NamedTuple):
@@ -42,11 +46,16 @@ class Place(NamedTuple):
         return paths.rank_dir(paths.segment_dir(self.record, self.segment), self.rank)
 
 
-def _lines(rows: Iterable[Row]) -> bytes:
-    return "".join([_encode(row) + "\n" if isinstance(row, dict) else row() for row in rows]).encode()
+def _lines(rows: Iterable[AnyRow]) -> bytes:
+    return _encode([row() if callable(row) else row for row in rows])
 
 
-def append_rows(part: Path, table: str, rows: Iterable[Row]) -> None:
+def _write_whole(path: Path, value: msgspec.Struct) -> None:
+    """Through Python's encoder, which keeps a loss that is not finite, and a file's name that is not text."""
+    paths.write_json(path, msgspec.to_builtins(value, enc_hook=str))
+
+
+def append_rows(part: Path, table: str, rows: Iterable[AnyRow]) -> None:
     with paths.table_file(part, table).open("ab") as file:
         file.write(_lines(rows))
 
@@ -73,18 +82,14 @@ class _Tail:
 class RecordWriter:
     """`locate` gives None for as long as the place is not known. `status` is asked for at every flush."""
 
-    def __init__(
-        self,
-        locate: Callable[[], Place | None],
-        status: Callable[[], dict[str, Any]],
-        ranks: int = 1,
-        manifest: dict[str, Any] | None = None,
-    ) -> None:
+    def __init__(self, locate: Callable[[], Place | None], status: Callable[[], RankStatus], ranks: int = 1) -> None:
         self.place: Place | None = None
         self.failure: str | None = None
-        self._locate, self._status, self._manifest = locate, status, manifest
+        self.manifest: Manifest | None = None
+        self._locate, self._status = locate, status
+        self._thread: threading.Thread | None = None
         self._interval_s = _FLUSH_INTERVAL_S * max(1, ranks / _RANKS_AT_FULL_RATE)
-        self._rows: deque[tuple[str, Row]] = deque()
+        self._rows: deque[tuple[str, AnyRow]] = deque()
         self._calls: deque[Callable[[], None]] = deque(maxlen=_BACKLOG_ROWS_MOST // 10)
         self._saves: deque[Callable[[Place], None]] = deque()
         self._tables: dict[str, _Tail] = defaultdict(_Tail)
@@ -111,7 +116,7 @@ class RecordWriter:
         self._flushed.wait(_OPEN_WAIT_S)  # So that a run which dies at once has a record.
         self._flushed.set()
 
-    def add(self, table: str, row: Row) -> None:
+    def add(self, table: str, row: AnyRow) -> None:
         if len(self._rows) < _BACKLOG_ROWS_MOST:
             self._rows.append((table, row))
         else:
@@ -138,6 +143,8 @@ class RecordWriter:
                 _lingering.add(self)
                 return
         self._hurry.set()
+        if self._thread is None:
+            return
         self._thread.join(_CLOSE_WAIT_S)
         if self._thread.is_alive():
             self._fail(TimeoutError("the disk does not answer"))
@@ -189,22 +196,19 @@ class RecordWriter:
         if self._has_folders:
             attempt(self._save_files)
         # Taken before the rows, and written after them: a rank that reads as finished has all its rows on disk.
-        status: dict[str, Any] = {}
-        attempt(lambda: status.update(self._status()))
+        taken: list[RankStatus] = []
+        attempt(lambda: taken.append(self._status()))
         attempt(self._take_rows)
         if self._has_folders and (place := self.place):
             tails = {paths.table_file(place.part, table): tail for table, tail in self._tables.items()}
             for path, tail in (tails | {place.record / name: tail for name, tail in self._files.items()}).items():
                 if tail.waiting:
                     attempt(partial(tail.append_to, path))
-            status |= {
-                "time_s": time.time(),
-                "flush_interval_s": self._interval_s,
-                "rows": self._taken + Counter(dict(self._dropped)),
-                "record_failure": describe(errors[0]) if errors else None,
-            }
-            if "status" in status:
-                attempt(lambda: paths.write_json(place.part / paths.STATUS, status))
+            for status in taken:
+                status.time_s, status.flush_interval_s = time.time(), self._interval_s
+                status.rows = dict(self._taken + Counter(dict(self._dropped)))
+                status.record_failure = describe(errors[0]) if errors else None
+                attempt(partial(_write_whole, place.part / paths.STATUS, status))
         # A script that has deleted its folder after its last call does not want it back.
         if any(isinstance(error, FileNotFoundError) for error in errors) and self not in _lingering:
             self._has_folders = False
@@ -218,8 +222,8 @@ class RecordWriter:
         if self.place is None or self._has_folders:
             return
         self.place.part.mkdir(parents=True, exist_ok=True)
-        if self._manifest:
-            paths.write_json(self.place.part.parent / paths.MANIFEST, self._manifest)
+        if self.manifest:
+            _write_whole(self.place.part.parent / paths.MANIFEST, self.manifest)
         self._has_folders = True
 
     def _save_files(self) -> None:
@@ -232,7 +236,7 @@ class RecordWriter:
             self._saves.popleft()
 
     def _take_rows(self) -> None:
-        tables: dict[str, list[Row]] = defaultdict(list)
+        tables: dict[str, list[AnyRow]] = defaultdict(list)
         for _ in range(len(self._rows)):
             table, row = self._rows.popleft()
             tables[table].append(row)

@@ -53,11 +53,11 @@ def long_recording(record, steps, parts=10):
         before_s = time.process_time()
         loop.steps(steps // parts, **work)
         cost_s = (time.process_time() - before_s) / (steps // parts)
-        while loop.recorder._writer._rows:  # Levels are taken at the same point of the writer's cycle.
+        while loop.recording.record.writer._rows:  # Levels are taken at the same point of the writer's cycle.
             time.sleep(0.05)
         time.sleep(0.1)
         levels.append((process.memory_info().rss, process.num_fds(), cost_s))
-    loop.recorder.finish()
+    loop.recording.close()
     return levels
 
 

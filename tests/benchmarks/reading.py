@@ -25,7 +25,7 @@ def write_record(record):
     gpu, noise = Gpu(queue_size=64), random.Random(0)
     loop = Loop(CofTimer(), CofMem(), device=gpu.device(), record=record)
     work = {phase: lambda: gpu.launch(noise.uniform(0.02, 0.03), 0.002) for phase in ("forward", "backward")}
-    loop.steps(1_000_000 // RANKS, counts=(8, 4000, 4096), data=0.001, **work).recorder.finish()
+    loop.steps(1_000_000 // RANKS, counts=(8, 4000, 4096), data=0.001, **work).recording.close()
     segment = paths.segment_dir(record, 1)
     for rank in range(1, RANKS):
         shutil.copytree(paths.rank_dir(segment, 0), paths.rank_dir(segment, rank))

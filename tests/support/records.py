@@ -4,7 +4,7 @@ import time
 
 from cofcallbacks import load_run
 from cofcallbacks.recording.job import Job
-from cofcallbacks.recording.recording import Recorder
+from cofcallbacks.recording.recording import Recording
 from cofcallbacks.recording.scalars import Sink
 from support.simulated import Clock
 
@@ -17,8 +17,8 @@ class Loop:
         self.record, self.points = record, []
         sinks = [Sink("list", lambda scalars, step: self.points.append((step, scalars)), is_tensorboard=True)]
         job = Job(framework, "fit", device or self.clock.device(), str(record), **{"sinks": sinks} | job)
-        self.recorder = Recorder(job, [probe for callback in callbacks for probe in callback.probes()])
-        self.timeline = self.recorder.timeline
+        self.recording = Recording(job, [probe for callback in callbacks for probe in callback.probes()])
+        self.timeline = self.recording.timeline
 
     def step(self, counts=(4, None, None), **work):
         """`work` has, by phase, seconds to pass on the host, or a function to call."""
@@ -39,7 +39,7 @@ class Loop:
         self.timeline.end_span()
 
     def finish(self, error=None):
-        self.recorder.finish(error)
+        self.recording.close(error)
         return load_run(self.record)
 
     def _do(self, work):

@@ -41,7 +41,7 @@ def recorded(name, work, batch, how, trainer=None):
     for _ in range(2):
         loop.timeline.work("data")
         loop.timeline.work("forward")
-        loop.timeline.add_batch(*loop.recorder.counter.count(batch))
+        loop.timeline.add_batch(*loop.recording.counter.count(batch))
         work().backward()
         loop.clock.sleep(1)
         loop.timeline.complete_step(0)

@@ -1,4 +1,4 @@
-"""What the recorder needs to know about a transformers Trainer."""
+"""What the recording needs to know about a transformers Trainer."""
 
 import copy
 import weakref
@@ -8,10 +8,11 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from cofcallbacks.adapters.hf import work as hf_work
-from cofcallbacks.callbacks.driver import plain_values
-from cofcallbacks.devices.cuda import device_for, gpus_of
+from cofcallbacks.devices.choice import device_for
+from cofcallbacks.devices.cuda import gpus_of
 from cofcallbacks.recording.job import Job
 from cofcallbacks.recording.scalars import Scalars, Sink, to_summary_writer
+from cofcallbacks.schema import H2D
 
 _SETTINGS = (
     "bf16",
@@ -85,6 +86,7 @@ def describe_job(trainer: Any, stage: str) -> Job:
         rank=args.process_index,
         ranks=args.world_size,
         data_ranks=hf_work.data_ranks(trainer),
+        unseen={H2D: "the trainer made no copy of its own; a copy inside the loader counts as data"},
         logging_steps=int(trainer.state.logging_steps) if logs_by_steps else 0,
         sinks=_sinks(trainer, stage),
         counter=lambda device: hf_work.counter(ref(), device),
@@ -97,6 +99,6 @@ def describe_job(trainer: Any, stage: str) -> Job:
             "model": type(trainer.model).__name__,
             "per_device_train_batch_size": batch_size // max(1, args.n_gpu),
             "iterable_dataset": isinstance(trainer.train_dataset, IterableDataset),
-            **plain_values(settings),
+            **settings,
         },
     )

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from cofcallbacks.counting.batches import BatchCounter
+from cofcallbacks.counting.formula import ModelFlops
 from cofcallbacks.counting.layers import estimate
 from cofcallbacks.counting.texts import Conventions
 from cofcallbacks.devices.base import Device
-from cofcallbacks.probes.flops import ModelFlops
 
 # Their steps are known to run the model once on each batch. Others add a reference model, a teacher, or generation.
 _ONE_PASS = ("transformers.", "trl.trainer.sft_trainer", "trl.trainer.reward_trainer")

@@ -1,4 +1,4 @@
-"""What the recorder needs to know about a Lightning trainer."""
+"""What the recording needs to know about a Lightning trainer."""
 
 from typing import Any
 
@@ -6,10 +6,10 @@ from torch.utils.data import IterableDataset
 
 from cofcallbacks.adapters.lightning import private
 from cofcallbacks.adapters.lightning import work as lightning_work
-from cofcallbacks.callbacks.driver import plain_values
-from cofcallbacks.devices.cuda import device_for
+from cofcallbacks.devices.choice import device_for
 from cofcallbacks.recording.job import Job
 from cofcallbacks.recording.scalars import Sink, to_summary_writer
+from cofcallbacks.schema import H2D
 
 _LOADER_SETTINGS = ("batch_size", "num_workers", "pin_memory", "persistent_workers", "prefetch_factor")
 _SETTINGS = (
@@ -64,6 +64,7 @@ def describe_job(trainer: Any, stage: str) -> Job:
         rank=trainer.global_rank,
         ranks=trainer.world_size,
         data_ranks=sampling.get("num_replicas", trainer.world_size),
+        unseen={H2D: "the trainer made no copy of its own; a copy inside the loader counts as data"},
         logging_steps=trainer.log_every_n_steps,
         sinks=[_sink(logger) for logger in trainer.loggers],
         model=lambda: module,
@@ -75,7 +76,7 @@ def describe_job(trainer: Any, stage: str) -> Job:
         settings={
             "model": type(module).__name__,
             "strategy": type(trainer.strategy).__name__,
-            **{f"hparams.{name}": value for name, value in plain_values(module.hparams).items()},
+            **{f"hparams.{name}": value for name, value in module.hparams.items()},
         },
     )
 
@@ -84,8 +85,8 @@ def training_settings(trainer: Any) -> dict[str, Any]:
     """The first loader's settings are those that the findings' advice refers to."""
     loader = lightning_work.training_loaders(trainer)[0]
     return {
-        **plain_values({name: getattr(loader, name, None) for name in _LOADER_SETTINGS}),
+        **{name: getattr(loader, name, None) for name in _LOADER_SETTINGS},
         "iterable_dataset": isinstance(getattr(loader, "dataset", None), IterableDataset),
-        **plain_values({name: getattr(trainer, name) for name in _SETTINGS}),
+        **{name: getattr(trainer, name) for name in _SETTINGS},
         "optimizer": ", ".join(type(optimizer).__name__ for optimizer in trainer.optimizers),
     }
