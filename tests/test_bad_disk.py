@@ -44,7 +44,7 @@ loop.steps(500, forward=0.01).recording.close()
 """)
     record = load_run(".")
     assert record.table("steps")["step"].tolist() == list(range(1, 1001))
-    assert (record.summary["complete"], "the run record" in record.summary["unmeasured"]) == (True, False)
+    assert (record.summary["complete"], "record" in record.summary["unmeasured"]) == (True, False)
     assert len(scalars("cof")["cof_time/step_ms"]) == 1000
     assert done.stderr.count(os.strerror(errno.EFBIG)) == 1
 

@@ -173,4 +173,4 @@ Loop(CofComm(durations=False)).steps(1, backward=burst).finish()
     python(code, env={"TORCH_FR_BUFFER_SIZE": "50"})
     record = load_run(".")
     assert len(record.table("collectives")) == 50
-    assert record.summary["unmeasured"]["collectives"].startswith("30 were overwritten")
+    assert record.summary["unmeasured"]["comm.overflow"].startswith("30 were overwritten")

@@ -128,7 +128,7 @@ def test_a_full_disk_costs_one_warning(framework, lenient, monkeypatch, caplog):
     assert os.strerror(errno.ENOSPC) in warning
     assert getattr(trainer, "global_step", None) == 6 or trainer.state.global_step == 6
     summary = load_run(".").summary
-    assert (os.strerror(errno.ENOSPC) in summary["unmeasured"]["the run record"], summary["complete"]) == (True, False)
+    assert (os.strerror(errno.ENOSPC) in summary["unmeasured"]["record"], summary["complete"]) == (True, False)
 
 
 @pytest.mark.trainer

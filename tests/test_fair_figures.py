@@ -38,7 +38,7 @@ def test_one_uncounted_step_costs_the_totals_and_no_rate():
         tables=energy(3),
         energy_devices=["GPU-a"],
         why_uncounted={"samples": "a batch was a generator"},
-        flops={"per": "tokens", "flops": 2e9, "peak_flops": 1e12},
+        flops={"per": "tokens", "flops": 2e9, "source": "6N", "peak_flops": 1e12, "peak_source": "given"},
     )
     assert [summary[key] for key in ("samples_per_s", "tokens_per_s", "mfu")] == approx([40, 250, 0.5])
     assert (summary["j_per_sample"], summary["j_per_token"]) == approx((7.5, 1.2), rel=1e-4)

@@ -164,7 +164,7 @@ Loop(CofMem(snapshot_on_oom=True), device=CudaDevice(0)).steps(3).recording.clos
         gpu.loop(CofMem(snapshot_on_oom=True)).steps(3).finish()
     summary = load_run(".").summary
     assert summary["memory"]["ma_bytes"] == 128 * MIB
-    assert summary["unmeasured"]["memory_snapshot"] == "the cudaMallocAsync allocator keeps no history"
+    assert summary["unmeasured"]["memory.snapshot"] == "the cudaMallocAsync allocator keeps no history"
 
 
 def test_torch_compile_with_cuda_graphs(gpu):
@@ -181,7 +181,7 @@ def test_torch_compile_with_cuda_graphs(gpu):
 
     summary = gpu.loop(CofTimer(), CofMem()).steps(30, forward=forward).finish().summary
     assert (counters["inductor"]["cudagraph_skips"], counters["stats"]["unique_graphs"]) == (0, 1)
-    assert (summary["steps"], "device times" in summary["unmeasured"]) == (30, False)
+    assert (summary["steps"], "device_times" in summary["unmeasured"]) == (30, False)
 
 
 @pytest.mark.parametrize("blocking", [False, True])

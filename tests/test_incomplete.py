@@ -100,9 +100,25 @@ def test_whatever_is_left_can_be_shown(lost):
     assert (run.summary["samples"], run.summary["energy_j"]) == (None, None)
 
 
-def test_a_status_with_a_wrong_type_is_damaged():
-    change(write_segment() / "rank-0/status.json", elapsed_s=None)
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"elapsed_s": None},
+        {"unmeasured": ["mfu"]},
+        {"failure": {"step": 1}},
+        {"memory": {"peak_bytes": "much"}},
+        {"facts": {"flops": {"per": "steps"}}},
+        {"facts": {"profile": 3}},
+    ],
+)
+def test_a_status_that_does_not_fit_its_class_is_damaged(wrong):
+    change(write_segment() / "rank-0/status.json", **wrong)
     assert load_run("cof").summary["unmeasured"]["rows"].startswith("rank-0/status.json is damaged")
+
+
+def test_a_loss_that_is_no_number_damages_nothing():
+    write_segment(metrics={"loss": float("nan")})
+    assert [load_run("cof").summary[key] for key in ("complete", "metrics")] == [True, {"loss": "nan"}]
 
 
 def test_a_deleted_segment_reads_as_empty():

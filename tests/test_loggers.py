@@ -105,7 +105,7 @@ def test_a_logger_that_raises_costs_one_warning(lenient, caplog):
     assert good.steps_of("cof_time/step_ms") == [1, 3, 5]
     summary = load_run(".").summary
     assert summary["status"] == "completed"
-    assert "the tracker is down" in summary["unmeasured"]["logging to Broken"]
+    assert "the tracker is down" in summary["unmeasured"]["logger.Broken"]
 
 
 def test_mlflow(framework, monkeypatch, tmp_path):

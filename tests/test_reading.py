@@ -13,10 +13,12 @@ from hypothesis import strategies as st
 from pytest import approx
 from support.commands import COF, ROOT, cof, python, refused
 from support.records import Loop
+from support.written import write_segment
 
 from cofcallbacks import CofMem, load_run
 from cofcallbacks.analysis.comparison import compare
 from cofcallbacks.errors import InputError
+from cofcallbacks.report.content import unmeasured
 from cofcallbacks.sweep.tables import open_tables
 
 RELEASED = ROOT / "tests/records/format-1"
@@ -107,6 +109,26 @@ def test_what_the_first_release_wrote_opens_whole():
     for old, new in zip(before, after, strict=True):
         assert (new["id"], new["status"], new["rank"]) == (old["id"], old["status"], old["rank"])
         assert float(new["samples_per_s"] or 0) == approx(float(old["samples_per_s"] or 0))
+
+
+@pytest.mark.parametrize(
+    ("words", "key"),
+    [
+        ("the run record", "record"),
+        ("counting samples and tokens", "counting"),
+        ("the device's clock", "device_clock"),
+        ("logging to WandbLogger", "logger.WandbLogger"),
+        ("logging to the record's TensorBoard file", "logger.record"),
+        ("cpu energy", "energy.cpu"),
+        ("energy of GPU-a", "energy.GPU-a"),
+        ("collectives", "comm.overflow"),
+    ],
+)
+def test_the_first_formats_phrases_become_keys_and_are_shown_in_words(words, key):
+    write_segment(format=1, unmeasured={words: "it broke"})
+    summary = load_run("cof").summary
+    assert (summary["unmeasured"][key], words in summary["unmeasured"]) == ("it broke", False)
+    assert unmeasured(summary)[0][0].split(", ")[0] == words
 
 
 def test_accumulation_compares_by_throughput():

@@ -111,7 +111,7 @@ def test_an_empty_pool_gives_null_device_times_and_the_totals_still_add_up(monke
     assert steps["forward_s"].dropna().tolist() == approx([0.05] * steps["step_s"].count())
     assert steps["host_forward_s"].tolist() == approx([0.02] * 50)
     assert run.summary["wall_s"] == approx(gpu.clock() - 1000)
-    assert "got no events" in run.summary["unmeasured"]["device times"]
+    assert "got no events" in run.summary["unmeasured"]["device_times"]
 
 
 def test_no_event_is_touched_during_a_graph_capture():
@@ -151,7 +151,7 @@ def test_a_count_on_the_device_is_read_only_once_its_step_is_done():
 
 def test_another_accelerator_gets_host_times_that_say_so():
     summary = Loop(CofMem(), device=Device(Clock(), "mps")).steps(60, data=0.05).finish().summary
-    assert "host's time" in summary["unmeasured"]["device times"]
+    assert "host's time" in summary["unmeasured"]["device_times"]
     assert (summary["peak_memory_bytes"], summary["findings"]) == (None, [])
 
 

@@ -4,10 +4,12 @@ import json
 from typing import Any
 
 import pandas as pd
+from msgspec.structs import asdict
 
 from cofcallbacks.analysis.figures import Figures
 from cofcallbacks.analysis.gaps import INCOMPLETE, Gaps
 from cofcallbacks.analysis.rows import Rows
+from cofcallbacks.schema.facts import ProfileFacts
 
 _TOP = 5
 
@@ -76,7 +78,8 @@ _DIGESTS = {
 
 
 def add_captured(rows: Rows, gaps: Gaps, figures: Figures) -> None:
-    by_rank = [status["gpu"] for status in rows.segment.statuses.values() if status.get("gpu")]
+    profiles = rows.facts(ProfileFacts).values()
+    by_rank = [asdict(facts.gpu) for facts in profiles if facts.gpu]
     gpu = None
     if by_rank:
         gpu = {key: sum(g[key] for g in by_rank) / len(by_rank) for key in ("span_s", "idle_s", "compute_s", "comm_s")}
@@ -85,11 +88,11 @@ def add_captured(rows: Rows, gaps: Gaps, figures: Figures) -> None:
         if gpu["overlap"] is None:
             figures.unmeasured["gpu.overlap"] = "the trace holds no collective"
     no_trace = rows.unmeasured("profile") or "there is no trace; add CofProfiler()"
-    figures.put("gpu", gpu, "the trace holds no GPU kernel" if rows.fact("trace") else no_trace)
+    figures.put("gpu", gpu, "the trace holds no GPU kernel" if any(facts.trace for facts in profiles) else no_trace)
     digests = {name: digest(table) for name, digest in _DIGESTS.items() if len(table := rows.table(name))}
     for name in sorted(gaps.tables.intersection(digests)):
         del digests[name]
         figures.unmeasured[f"captured.{name}"] = INCOMPLETE
-    if "memcheck" in rows.segment.launcher.get("parsed", ()):
+    if rows.segment.launcher and "memcheck" in rows.segment.launcher.parsed:
         digests.setdefault("memcheck", [])
     figures.values["captured"] = digests

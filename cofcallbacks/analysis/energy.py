@@ -9,6 +9,8 @@ from cofcallbacks.analysis.figures import Figures
 from cofcallbacks.analysis.gaps import INCOMPLETE, Gaps
 from cofcallbacks.analysis.rows import Rows
 from cofcallbacks.analysis.timing import NO_STEADY_STEPS, total
+from cofcallbacks.schema.facts import EnergyFacts
+from cofcallbacks.schema.status import RankStatus
 
 _KEYS = ("energy_j", "power_w", "j_per_sample", "j_per_token", "j_per_step_estimate", "energy_j_estimate", "co2_g")
 # A GPU's counter moves about ten times a second, so a shorter time would be off by more than a tenth.
@@ -28,10 +30,10 @@ def _between_j(windows: pd.DataFrame, starts_s: Any, durations_s: Any) -> Any:
     return np.interp(ends_s, edges_s, totals_j) - np.interp(starts_s, edges_s, totals_j)
 
 
-def _describe(device: str, windows: pd.DataFrame, status: dict[str, Any]) -> dict[str, Any]:
+def _describe(device: str, windows: pd.DataFrame, status: RankStatus | None) -> dict[str, Any]:
     covered_s = float(windows["duration_s"].sum())
     # A running rank's last window is still open.
-    slack_s = 2.0 if status.get("status") == "unfinished" else 0.25
+    slack_s = 2.0 if status and status.status == "unfinished" else 0.25
     described = {
         "device": device,
         "kind": windows["kind"].iloc[0],
@@ -39,7 +41,7 @@ def _describe(device: str, windows: pd.DataFrame, status: dict[str, Any]) -> dic
         "shared": bool(windows["shared"].iloc[0]),
         "energy_j": float(windows["energy_j"].sum()),
         "covered_s": covered_s,
-        "whole": covered_s >= 0.98 * status.get("elapsed_s", 0.0) - slack_s,
+        "whole": covered_s >= 0.98 * (status.elapsed_s if status else 0.0) - slack_s,
     }
     if described["method"] == "counter" and windows["power_integral_j"].notna().all():
         integral_j = float(windows["power_integral_j"].sum())
@@ -82,7 +84,7 @@ def _add_shares(rows: Rows, figures: Figures, by_device: list[pd.DataFrame]) -> 
 def add_energy(rows: Rows, gaps: Gaps, figures: Figures) -> None:
     statuses = rows.segment.statuses
     by_device = {str(device): windows for device, windows in rows.table("energy").groupby("device")}
-    described = [_describe(device, w, statuses.get(w["rank"].iloc[0], {})) for device, w in by_device.items()]
+    described = [_describe(device, w, statuses.get(w["rank"].iloc[0])) for device, w in by_device.items()]
     devices = [device for device in described if device["kind"] != "dram"]
     dram = [device for device in described if device["kind"] == "dram"]
     figures.values["energy_devices"] = devices
@@ -91,7 +93,8 @@ def add_energy(rows: Rows, gaps: Gaps, figures: Figures) -> None:
         dram_j = None
     figures.put("dram_energy_j", dram_j, "no DRAM sensor was read throughout")
 
-    wanted = {name for status in statuses.values() for name in status.get("energy_devices", ())}
+    by_rank = rows.facts(EnergyFacts).values()
+    wanted = {name for facts in by_rank for name in facts.devices}
     partial = sorted(wanted - {device["device"] for device in described if device["whole"]})
     reason = rows.unmeasured("energy")
     if not reason and not wanted:
@@ -101,7 +104,7 @@ def add_energy(rows: Rows, gaps: Gaps, figures: Figures) -> None:
     if not reason and figures["wall_s"] < _SHORTEST_S:
         reason = "the run took under a second, too short for the sensors"
     if not reason and partial:
-        why = rows.unmeasured(f"energy of {partial[0]}") or "its sensor was not read throughout"
+        why = rows.unmeasured(f"energy.{partial[0]}") or "its sensor was not read throughout"
         reason = f"{partial[0]} is measured only in part: {why}"
     if reason:
         figures.lack(reason, *_KEYS)
@@ -113,6 +116,6 @@ def add_energy(rows: Rows, gaps: Gaps, figures: Figures) -> None:
         figures.lack(INCOMPLETE, "j_per_sample", "j_per_token", "j_per_step_estimate", "energy_j_estimate")
     else:
         _add_shares(rows, figures, [by_device[device["device"]] for device in devices])
-    intensity = rows.fact("carbon_g_per_kwh")
+    intensity = next(iter(by_rank)).carbon_g_per_kwh
     co2_g = None if intensity is None else energy_j / _J_PER_KWH * intensity
     figures.put("co2_g", co2_g, "pass CofEnergy(carbon_g_per_kwh=...)")

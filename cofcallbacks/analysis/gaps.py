@@ -5,6 +5,7 @@ from typing import Any
 
 from cofcallbacks.analysis.rows import Rows
 from cofcallbacks.analysis.wording import duration, some
+from cofcallbacks.schema.status import RECORDING, RankStatus
 from cofcallbacks.schema.tables import TABLES
 
 INCOMPLETE = "the record is incomplete"
@@ -35,15 +36,15 @@ class Gaps:
         self.tables.update(tables)
 
 
-def _produced(rows: Rows, status: dict[str, Any], first_step: int | None, last_step: int | None) -> dict[str, int]:
+def _produced(rows: Rows, status: RankStatus, first_step: int | None, last_step: int | None) -> dict[str, int]:
     """How many rows of each table a rank must have. A resumed run's steps do not start at 1."""
-    said = status.get("rows", {})
+    said = status.rows or {}
     produced = {"steps": 0} | {name: count for name, count in said.items() if name in (*TABLES, "collective_times")}
     if first_step is None:
         return produced
     # Format 1 has only the step under way. On a device, a running rank's rows wait for their events.
-    if "rows" not in status and not (rows.on_device and status["status"] == "unfinished"):
-        produced["steps"] = status["step"] - first_step
+    if status.rows is None and not (rows.on_device and status.status == "unfinished"):
+        produced["steps"] = status.step - first_step
     # A hole in the numbers shows even where the status is older than the rows.
     return produced | {"steps": max(produced["steps"], 0 if last_step is None else last_step - first_step + 1)}
 
@@ -52,22 +53,22 @@ def _check_rank(rows: Rows, rank: int, produced: dict[str, int], gaps: Gaps) -> 
     status = rows.segment.statuses[rank]
     gaps.steps = max(gaps.steps, produced["steps"])
     short = {table: read for table, count in produced.items() if (read := rows.counts(table).get(rank, 0)) < count}
-    of_all = "of its" if "rows" in status else "of at least"
+    of_all = "of its" if status.rows is not None else "of at least"
     for table, read in short.items():
         gaps.add(f"rank {rank} has {read:,} {of_all} {produced[table]:,} rows of {table}", table)
     # As when a second job was started in the deleted folder of one that still ran.
-    said, found = status.get("rows", {}).get("steps"), rows.counts("steps").get(rank, 0)
-    if said is not None and status["status"] != "unfinished" and found > said:
+    said, found = (status.rows or {}).get("steps"), rows.counts("steps").get(rank, 0)
+    if said is not None and status.status != "unfinished" and found > said:
         gaps.add(f"rank {rank} made {said:,} rows of steps and has {found:,}, so some are not its own", *TABLES)
-    if "recording" in status.get("unmeasured", {}):
-        gaps.add(f"the recording of rank {rank} was {status['unmeasured']['recording']}", *TABLES)
-    if "rows" in status or short:
+    if RECORDING in status.unmeasured:
+        gaps.add(f"the recording of rank {rank} was {status.unmeasured[RECORDING]}", *TABLES)
+    if status.rows is not None or short:
         return
     # Format 1 counted no rows. But it never wrote again after a fault, and a finished rank's rows cover all its time.
-    uncovered_s = status["elapsed_s"] - rows.covered_s.get(rank, 0.0)
-    if status.get("record_failure"):
-        gaps.add(f"the record of rank {rank} was {status['record_failure']}", *TABLES)
-    elif status["status"] != "unfinished" and uncovered_s > _ROUNDING_S * max(1, status["elapsed_s"]):
+    uncovered_s = status.elapsed_s - rows.covered_s.get(rank, 0.0)
+    if status.record_failure:
+        gaps.add(f"the record of rank {rank} was {status.record_failure}", *TABLES)
+    elif status.status != "unfinished" and uncovered_s > _ROUNDING_S * max(1, status.elapsed_s):
         gaps.add(f"rank {rank} has no rows for {duration(uncovered_s)} of its time", *_TIME_TABLES)
 
 

@@ -2,12 +2,21 @@
 
 from typing import Any
 
+from msgspec.structs import asdict
+
 from cofcallbacks.analysis.figures import Figures
 from cofcallbacks.analysis.gaps import INCOMPLETE
 from cofcallbacks.analysis.rows import Rows
 from cofcallbacks.analysis.wording import size
+from cofcallbacks.schema.facts import MemoryFacts
+from cofcallbacks.schema.status import RECORDING
 
 SPLIT = ("parameters", "gradients", "optimizer", "activations")
+
+
+def is_the_hosts(source: str | None) -> bool:
+    """Whether memory from this source is the host's. Any other is a device's, with an allocator that reserves."""
+    return source in ("mallinfo2", "rss")
 
 
 def fullest_gpu(memory: dict[str, Any]) -> dict[str, Any] | None:
@@ -36,18 +45,18 @@ def spreading_advice(memory: dict[str, Any]) -> str:
 
 
 def add_memory(rows: Rows, figures: Figures, failed_rank: int | None) -> None:
-    by_rank = {rank: status["memory"] for rank, status in rows.segment.statuses.items() if "memory" in status}
+    by_rank = rows.facts(MemoryFacts)
     if not by_rank or (samples := rows.memory).empty:
         absent = "no sample of the memory can be read" if by_rank else rows.absent("CofMem")
         figures.lack(rows.unmeasured("memory") or absent, "peak_memory_bytes", "memory")
         return
-    worst = max(by_rank, key=lambda rank: by_rank[rank]["peak_bytes"] or 0)
-    peak_bytes = by_rank[worst]["peak_bytes"]
+    worst = max(by_rank, key=lambda rank: by_rank[rank].peak_bytes or 0)
+    peak_bytes = by_rank[worst].peak_bytes
     # A rank that never passed its inherited peak may still have been the worst.
-    if any(facts["peak_bytes"] is None for facts in by_rank.values()):
+    if any(facts.peak_bytes is None for facts in by_rank.values()):
         peak_bytes = None
     reason = "the run never passed the peak that its process had reached before; CofMem(reset_peak=True) measures it"
-    if rows.segment.missing_ranks or rows.unmeasured("recording"):
+    if rows.segment.missing_ranks or rows.unmeasured(RECORDING):
         peak_bytes, reason = None, INCOMPLETE
     figures.put("peak_memory_bytes", peak_bytes, rows.unmeasured("memory") or reason)
 
@@ -57,11 +66,12 @@ def add_memory(rows: Rows, figures: Figures, failed_rank: int | None) -> None:
     figures.values["memory"] = {
         "rank": rank,
         **{name: int(last[name]) for name in ("ma_bytes", "mm_bytes", "mr_bytes", "rss_bytes")},
-        **{name: facts.get(name) for name in ("source", "limit_bytes", "peak_phase", "peak_step")},
-        **{f"{part}_bytes": facts.get(f"{part}_bytes") for part in SPLIT},
-        **{name: facts[name] for name in ("allocator_retries", "snapshot", "devices") if name in facts},
+        **{name: getattr(facts, name) for name in ("source", "limit_bytes", "peak_phase", "peak_step")},
+        **{f"{part}_bytes": getattr(facts, f"{part}_bytes") for part in SPLIT},
+        **{name: value for name in ("allocator_retries", "snapshot") if (value := getattr(facts, name)) is not None},
+        **({"devices": [asdict(gpu) for gpu in facts.devices]} if facts.devices else {}),
     }
-    if facts.get("peak_phase") is None and peak_bytes is not None:
+    if facts.peak_phase is None and peak_bytes is not None:
         figures.unmeasured["memory.peak_phase"] = (
             "the peak was set before the run, or in a step that was not sampled throughout"
         )

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from cofcallbacks.analysis.memory import SPLIT, fullest_gpu, gpu_fill, spreading_advice
+from cofcallbacks.analysis.memory import SPLIT, fullest_gpu, gpu_fill, is_the_hosts, spreading_advice
 from cofcallbacks.analysis.wording import Words, size
 from cofcallbacks.schema import BACKWARD, FORWARD, FORWARD_BACKWARD, GIB, OPTIMIZER, PREDICT, TEST, VALIDATION
 
@@ -29,7 +29,7 @@ def _remedy(summary: dict[str, Any], gpu: dict[str, Any] | None) -> str:
         limit_bytes, reserved_bytes = gpu["limit_bytes"], min(reserved_bytes, gpu["limit_bytes"])
         unused_bytes = min(unused_bytes, limit_bytes - gpu["peak_bytes"])
         state_bytes = min(state_bytes, gpu["peak_bytes"])
-    if memory["source"] == "cuda" and unused_bytes > max(GIB, 0.3 * reserved_bytes):
+    if not is_the_hosts(memory["source"]) and unused_bytes > max(GIB, 0.3 * reserved_bytes):
         return (
             f"{size(unused_bytes)} were reserved but unused, so memory may be fragmented. "
             f"Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True. If that is not enough: {words.smaller_batches()}"

@@ -6,6 +6,7 @@ from typing import Any
 
 from cofcallbacks.analysis.wording import some
 from cofcallbacks.schema import STATUSES
+from cofcallbacks.schema.status import RECORDING
 from cofcallbacks.store import paths
 from cofcallbacks.store.reader import Segment, read_segment
 
@@ -24,25 +25,25 @@ _DEAD_AFTER_S = 30.0
 
 
 def status_of(segment: Segment) -> str:
-    statuses = [status["status"] for status in segment.statuses.values()]
+    statuses = [status.status for status in segment.statuses.values()]
     if segment.launcher:
-        statuses.append(segment.launcher["status"])
+        statuses.append(segment.launcher.status)
     if segment.missing_ranks or not statuses:
         statuses.append("unfinished")
     return str(max(statuses, key=STATUSES.index))
 
 
 def flush_interval_s(segment: Segment) -> float:
-    intervals_s = (status.get("flush_interval_s", _FORMAT_1_FLUSH_INTERVAL_S) for status in segment.statuses.values())
+    intervals_s = (status.flush_interval_s or _FORMAT_1_FLUSH_INTERVAL_S for status in segment.statuses.values())
     return float(max(intervals_s, default=_FORMAT_1_FLUSH_INTERVAL_S))
 
 
 def last_seen_s(segment: Segment) -> dict[int, float]:
     """When each rank without an ending last wrote. One whose recording was switched off went on unseen."""
     return {
-        rank: status.get("time_s") or segment.manifest.get("start_s", 0.0) + status["elapsed_s"]
+        rank: status.time_s or (segment.start_s or 0.0) + status.elapsed_s
         for rank, status in segment.statuses.items()
-        if status["status"] == "unfinished" and "recording" not in status.get("unmeasured", {})
+        if status.status == "unfinished" and RECORDING not in status.unmeasured
     }
 
 
@@ -57,39 +58,39 @@ def _silent_failure(segment: Segment, suspects: list[int], error: str) -> Failur
     """Where the suspects last stood. Of several, none is named."""
     place = {"rank": suspects[0] if len(suspects) == 1 else None}
     for key in ("step", "phase"):
-        values = {segment.statuses.get(rank, {}).get(key) for rank in suspects}
+        values = {getattr(segment.statuses.get(rank), key, None) for rank in suspects}
         place[key] = values.pop() if len(values) == 1 else None
     return {**place, "error": error, "traceback": None}
 
 
-def _blame_a_silent_rank(segment: Segment, witness: int, suspects: list[int]) -> Failure:
+def _blame_a_silent_rank(segment: Segment, witness: int, seen: str, suspects: list[int]) -> Failure:
     named = f"{'Rank' if len(suspects) == 1 else 'One of the ranks'} {some(list(map(str, suspects)), ', ', 8)}"
-    seen = segment.statuses[witness]["failure"]["error"]
     return _silent_failure(segment, suspects, f"{named} {_NO_LAST_WORD}. Rank {witness} then got {seen}")
 
 
 def failure_of(segment: Segment) -> Failure | None:
     """The first rank to fail. The others only lose their connection to it, or are stopped by the launcher."""
-    failures = {rank: status["failure"] for rank, status in segment.statuses.items() if "failure" in status}
+    failures = {rank: status.failure for rank, status in segment.statuses.items() if status.failure}
     if not failures:
         # A signal can cut a rank short while it words its error.
-        if mute := [rank for rank, status in segment.statuses.items() if status["status"] in ("failed", "oom")]:
+        if mute := [rank for rank, status in segment.statuses.items() if status.status in ("failed", "oom")]:
             lost = f"Rank {mute[0]} raised an error, whose text was not recorded. Look in the job's own output"
             return _silent_failure(segment, [mute[0], *_first_silent(segment)], lost)
-        error = segment.launcher.get("error")
+        error = segment.launcher.error if segment.launcher else None
         return _silent_failure(segment, _first_silent(segment), error) if error else None
-    in_order = sorted(failures, key=lambda rank: failures[rank]["time_s"])
-    cut_off = [rank for rank in in_order if _PEER_IS_GONE.search(failures[rank]["error"])]
-    causes = [rank for rank in in_order if rank not in cut_off and segment.statuses[rank]["status"] != "interrupted"]
-    first = max(causes, key=lambda rank: STATUSES.index(segment.statuses[rank]["status"]), default=in_order[0])
+    times_s = {rank: failure.time_s or 0.0 for rank, failure in failures.items()}
+    in_order = sorted(failures, key=lambda rank: times_s[rank])
+    cut_off = [rank for rank in in_order if _PEER_IS_GONE.search(failures[rank].error)]
+    causes = [rank for rank in in_order if rank not in cut_off and segment.statuses[rank].status != "interrupted"]
+    first = max(causes, key=lambda rank: STATUSES.index(segment.statuses[rank].status), default=in_order[0])
     if not causes:
         if cut_off:
-            witness, before_s = cut_off[0], failures[cut_off[0]]["time_s"] + _CLOCKS_DIFFER_S
+            witness, before_s = cut_off[0], times_s[cut_off[0]] + _CLOCKS_DIFFER_S
         else:  # A signal to the whole job also ends some ranks without a word, so it takes a clear lead.
-            witness, before_s = first, failures[first]["time_s"] - flush_interval_s(segment) - _CLOCKS_DIFFER_S
+            witness, before_s = first, times_s[first] - flush_interval_s(segment) - _CLOCKS_DIFFER_S
         if suspects := _first_silent(segment, before_s) or (segment.missing_ranks if cut_off else []):
-            return _blame_a_silent_rank(segment, witness, suspects)
-    return {"rank": first, **{key: failures[first][key] for key in ("step", "phase", "error", "traceback")}}
+            return _blame_a_silent_rank(segment, witness, failures[witness].error, suspects)
+    return {"rank": first, **{key: getattr(failures[first], key) for key in ("step", "phase", "error", "traceback")}}
 
 
 def _death_of(segment: Segment) -> Failure | None:
@@ -107,7 +108,7 @@ def later_outcomes(segment: Segment) -> dict[str, Any]:
         later = read_segment(record, number)
         status = status_of(later)
         if status != "completed" and (failure := failure_of(later) or _death_of(later)):
-            about = {"segment": number, "stage": later.manifest.get("stage"), "status": status}
+            about = {"segment": number, "stage": later.manifest.stage if later.manifest else None, "status": status}
             return {"later_failure": about | failure, "later_unfinished": unfinished}
         if status == "unfinished":
             unfinished = unfinished or number

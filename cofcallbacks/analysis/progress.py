@@ -25,7 +25,7 @@ def is_making_progress(rows: Rows) -> bool:
     longest_s |= dict.fromkeys(STEP_PHASES, rows.steps["host_step_s"].max() if len(rows.steps) else 0.0)
     for rank in seen_s:
         status = segment.statuses[rank]
-        open_s = status["elapsed_s"] - rows.covered_s.get(rank, 0.0)
-        if open_s > max(_STUCK_AFTER_S, _STUCK_FACTOR * longest_s.get(status["phase"], 0.0)):
+        open_s = status.elapsed_s - rows.covered_s.get(rank, 0.0)
+        if open_s > max(_STUCK_AFTER_S, _STUCK_FACTOR * longest_s.get(status.phase, 0.0)):
             return False
     return True

@@ -9,7 +9,8 @@ import pandas as pd
 
 from cofcallbacks.analysis import database
 from cofcallbacks.errors import InputError, suggest
-from cofcallbacks.schema import STEP_PHASES, warmup_steps
+from cofcallbacks.schema import FORMAT, STEP_PHASES, warmup_steps
+from cofcallbacks.schema.status import Manifest, SomeFacts
 from cofcallbacks.schema.tables import TABLES
 from cofcallbacks.store.reader import Segment
 
@@ -34,7 +35,9 @@ class Rows:
 
     def __init__(self, segment: Segment) -> None:
         self.segment = segment
-        self.on_device = segment.manifest.get("clock", "host") != "host"
+        # With the defaults, where the segment's own is lost.
+        self.manifest = segment.manifest or Manifest(FORMAT)
+        self.on_device = self.manifest.clock != "host"
         self._tables: dict[str, pd.DataFrame] = {}
         self._counts: dict[str, dict[Any, int]] = {}
 
@@ -127,9 +130,9 @@ class Rows:
             self._counts[name] = counts
         return self._counts[name]
 
-    def fact(self, name: str) -> Any:
-        """What the lowest rank that knows it has recorded."""
-        return next((status[name] for status in self.segment.statuses.values() if name in status), None)
+    def facts(self, kind: type[SomeFacts]) -> dict[int, SomeFacts]:
+        """By rank, of those that have them, the lowest first."""
+        return {rank: facts for rank, status in self.segment.statuses.items() if (facts := status.facts_of(kind))}
 
     def absent(self, callback: str) -> str:
         if self.segment.statuses:
@@ -137,7 +140,7 @@ class Rows:
         return "no rank's status can be read" if self.segment.ranks else "no trainer was recorded"
 
     def unmeasured(self, name: str) -> str | None:
-        reasons = (status.get("unmeasured", {}).get(name) for status in self.segment.statuses.values())
+        reasons = (status.unmeasured.get(name) for status in self.segment.statuses.values())
         return next(filter(None, reasons), None)
 
 

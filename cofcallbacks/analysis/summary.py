@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from msgspec.structs import asdict
+
 from cofcallbacks.analysis.captured import add_captured
 from cofcallbacks.analysis.energy import add_energy
 from cofcallbacks.analysis.figures import Figures
@@ -13,24 +15,25 @@ from cofcallbacks.analysis.outcome import failure_of, later_outcomes, status_of
 from cofcallbacks.analysis.progress import is_making_progress
 from cofcallbacks.analysis.rows import Rows
 from cofcallbacks.analysis.timing import add_timing
-from cofcallbacks.schema import FORMAT
+from cofcallbacks.schema.status import RECORD, LauncherStatus
 
 
 def summarise(rows: Rows, segments: int, with_findings: bool = True) -> dict[str, Any]:
     segment, figures = rows.segment, Figures()
-    manifest, failure = segment.manifest, failure_of(segment)
+    manifest, failure = rows.manifest, failure_of(segment)
+    statuses = list(segment.statuses.values())
     making_progress = is_making_progress(rows)
     gaps = find_gaps(rows)
     figures.values |= {
-        "format": manifest.get("format", FORMAT),
+        "format": manifest.format,
         "segments": segments,
         "segment": segment.number,
-        "framework": manifest.get("framework"),
-        "stage": manifest.get("stage"),
-        "calls": rows.fact("calls") or 1,
+        "framework": manifest.framework,
+        "stage": manifest.stage,
+        "calls": statuses[0].calls if statuses else 1,
         "ranks": segment.ranks,
         "missing_ranks": segment.missing_ranks,
-        "clock": manifest.get("clock", "host"),
+        "clock": manifest.clock,
         "status": status_of(segment),
         "complete": not gaps.reasons,
         "making_progress": making_progress,
@@ -44,20 +47,24 @@ def summarise(rows: Rows, segments: int, with_findings: bool = True) -> dict[str
     add_energy(rows, gaps, figures)
     add_captured(rows, gaps, figures)
     summary = figures.values
-    summary["metrics"] = _finite(rows.fact("metrics") or {})
-    summary["settings"] = _finite(rows.fact("settings") or {})
-    summary["environment"] = manifest.get("environment", {})
-    summary["launcher"] = segment.launcher or None
+    summary["metrics"] = _finite(next((status.metrics for status in statuses if status.metrics), {}))
+    summary["settings"] = _finite(next((status.settings for status in statuses if status.settings), {}))
+    summary["environment"] = manifest.environment
+    summary["launcher"] = _launcher(segment.launcher) if segment.launcher else None
     if failure and summary["status"] == "oom":
         failure["advice"] = oom_advice(summary)
     summary["findings"] = find(rows, summary) if with_findings else []
-    noted: dict[str, str] = {}
-    for status in (segment.launcher, *reversed(segment.statuses.values())):
-        noted |= status.get("unmeasured", {})
-        if status.get("record_failure"):
-            noted["the run record"] = status["record_failure"]
+    noted = dict(segment.launcher.unmeasured) if segment.launcher else {}
+    for status in reversed(statuses):
+        noted |= status.unmeasured
+        if status.record_failure:
+            noted[RECORD] = status.record_failure
     summary["unmeasured"] = noted | figures.unmeasured
     return summary
+
+
+def _launcher(status: LauncherStatus) -> dict[str, Any]:
+    return {name: value for name, value in asdict(status).items() if value or name not in ("unmeasured", "parsed")}
 
 
 def _finite(values: dict[str, Any]) -> dict[str, Any]:

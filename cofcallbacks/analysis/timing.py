@@ -4,11 +4,14 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from msgspec.structs import asdict
 
 from cofcallbacks.analysis.figures import Figures
 from cofcallbacks.analysis.gaps import INCOMPLETE, Gaps
 from cofcallbacks.analysis.rows import Rows
 from cofcallbacks.schema import BACKWARD, FORWARD, FORWARD_BACKWARD, H2D, OTHER, PHASES, STEP_PHASES
+from cofcallbacks.schema.facts import FlopsFacts
+from cofcallbacks.schema.status import COUNTING, RECORDING
 
 NO_STEPS = "no step was recorded"
 NO_STEADY_STEPS = "no step was left after the warm-up and the profiled steps"
@@ -37,9 +40,9 @@ def phase_totals_s(rows: Rows) -> dict[str, float]:
     totals_s = {str(phase): float(total) for phase, total in totals.items()}
     for rank, status in rows.segment.statuses.items():
         # A killed rank wrote no row for the step or the span that it was in.
-        open_s = status["elapsed_s"] - host_s.get(rank, 0.0)
-        if status["status"] == "unfinished" and open_s > 0:
-            phase = OTHER if status["phase"] in STEP_PHASES else status["phase"]
+        open_s = status.elapsed_s - host_s.get(rank, 0.0)
+        if status.status == "unfinished" and open_s > 0:
+            phase = OTHER if status.phase in STEP_PHASES else status.phase
             totals_s[phase] = totals_s.get(phase, 0.0) + open_s
     ranks = len({*host_s.index, *rows.segment.statuses})
     return {phase: totals_s[phase] / ranks for phase in PHASES if phase in totals_s}
@@ -51,8 +54,7 @@ def spread_s(times_s: "pd.Series[float]") -> dict[str, float]:
 
 
 def _sharing_ranks(rows: Rows) -> float:
-    manifest = rows.segment.manifest
-    return float(manifest.get("ranks", 1) / manifest.get("data_ranks", 1))
+    return (rows.manifest.ranks or 1) / (rows.manifest.data_ranks or 1)
 
 
 def total(rows: Rows, steps: pd.DataFrame, count: str) -> int | None:
@@ -70,7 +72,7 @@ def rate_per_s(rows: Rows, count: str) -> float | None:
 
 def _add_wall_alone(rows: Rows, figures: Figures) -> None:
     """Where rows are missing, the statuses still know how long the run took, but not on what."""
-    elapsed_s = [s["elapsed_s"] for s in rows.segment.statuses.values() if "recording" not in s.get("unmeasured", {})]
+    elapsed_s = [status.elapsed_s for status in rows.segment.statuses.values() if RECORDING not in status.unmeasured]
     figures.put("wall_s", float(np.mean(elapsed_s)) if elapsed_s else None, INCOMPLETE)
     figures.values["time_s"] = dict.fromkeys(phase for phase in PHASES if phase != FORWARD_BACKWARD)
     figures.unmeasured |= {f"time_s.{phase}": INCOMPLETE for phase in figures["time_s"]}
@@ -78,7 +80,7 @@ def _add_wall_alone(rows: Rows, figures: Figures) -> None:
 
 def _add_phases(rows: Rows, figures: Figures) -> None:
     totals_s = phase_totals_s(rows)
-    launcher_s = rows.segment.launcher.get("duration_s")
+    launcher_s = rows.segment.launcher.duration_s if rows.segment.launcher else None
     if not totals_s and launcher_s is not None:
         totals_s = {OTHER: launcher_s}
     figures.put("wall_s", sum(totals_s.values()) if totals_s else None, "the run ended before it wrote anything")
@@ -97,21 +99,21 @@ def _add_phases(rows: Rows, figures: Figures) -> None:
 
 
 def _add_mfu(rows: Rows, figures: Figures, no_steady: str | None) -> None:
-    flops, steady = rows.fact("flops"), rows.steady
-    figures.values["mfu_basis"] = flops
+    flops, steady = next(iter(rows.facts(FlopsFacts).values()), None), rows.steady
+    figures.values["mfu_basis"] = asdict(flops) if flops else None
     if no_steady or not flops:
         figures.lack(no_steady or rows.unmeasured("mfu") or rows.absent("CofTimer"), "mfu")
         return
-    counted = steady if flops["per"] == "steps" else rows.counted(flops["per"])
-    units = len(counted) if flops["per"] == "steps" else counted[flops["per"]].sum()
-    mfu = float(np.float64(units) * flops["flops"] / flops["peak_flops"] / max(counted["step_s"].sum(), 1e-12))
-    reason = f"the FLOPs are known per {flops['per']}, and those were not counted"
+    counted = steady if flops.per == "steps" else rows.counted(flops.per)
+    units = len(counted) if flops.per == "steps" else counted[flops.per].sum()
+    mfu = float(np.float64(units) * flops.flops / flops.peak_flops / max(counted["step_s"].sum(), 1e-12))
+    reason = f"the FLOPs are known per {flops.per}, and those were not counted"
     figures.put("mfu", mfu if len(counted) else None, reason)
 
 
 def _why_uncounted(rows: Rows, count: str) -> str:
-    said = (status.get("why_uncounted", {}).get(count) for status in rows.segment.statuses.values())
-    reason = rows.unmeasured("counting samples and tokens") or next(filter(None, said), _UNCOUNTED[count])
+    said = (status.why_uncounted.get(count) for status in rows.segment.statuses.values())
+    reason = rows.unmeasured(COUNTING) or next(filter(None, said), _UNCOUNTED[count])
     unknown = rows.steps[count].isna()
     if unknown.all() or not unknown.any():
         return reason
@@ -122,7 +124,7 @@ def _why_uncounted(rows: Rows, count: str) -> str:
 def _add_own_cost(rows: Rows, figures: Figures) -> None:
     """Of the rank where it is highest, since the others wait for that one."""
     statuses = rows.segment.statuses.values()
-    own_cost_s = max((status["own_cost_s"] for status in statuses if "own_cost_s" in status), default=None)
+    own_cost_s = max((status.own_cost_s for status in statuses if status.own_cost_s is not None), default=None)
     figures.put("own_cost_s", own_cost_s, "format 1 did not record it" if statuses else rows.absent("CofTimer"))
 
 
@@ -138,7 +140,7 @@ def add_timing(rows: Rows, gaps: Gaps, figures: Figures) -> None:
     }
     lacking = "some ranks wrote no steps" if 0 < steps["rank"].nunique() < rows.segment.ranks else None
     # Only the manifest says which ranks share a batch.
-    if not rows.segment.manifest and rows.fact("ranks") != 1:
+    if not rows.segment.manifest and not any(status.ranks == 1 for status in rows.segment.statuses.values()):
         lacking = INCOMPLETE
     partial = INCOMPLETE if "steps" in gaps.tables else None
     no_rate = no_steady or lacking
@@ -152,7 +154,7 @@ def add_timing(rows: Rows, gaps: Gaps, figures: Figures) -> None:
     _add_mfu(rows, figures, no_steady)
     _add_own_cost(rows, figures)
     if rows.on_device and (untimed := int(steps["step_s"].isna().sum())):
-        figures.unmeasured["device times"] = f"{untimed} steps got no events, and have the host's times only"
-    kind = rows.segment.manifest.get("device_kind", "cpu")
+        figures.unmeasured["device_times"] = f"{untimed} steps got no events, and have the host's times only"
+    kind = rows.manifest.device_kind
     if kind != "cpu" and not rows.on_device:
-        figures.unmeasured["device times"] = f"{kind} has no clock here; phases are the host's time to enqueue work"
+        figures.unmeasured["device_times"] = f"{kind} has no clock here; phases are the host's time to enqueue work"

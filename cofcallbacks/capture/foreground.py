@@ -51,12 +51,12 @@ def run_in_foreground(command: Sequence[str], providers: Sequence[str], record: 
             process.send_signal(received.si_signo)
         session.tick()
     try:
-        outcome = session.finish(process.returncode)
+        number, outcome = session.finish(process.returncode)
     except Exception as error:
         give_up("the launcher's part of the record", error)
     else:
-        segment = f" --segment {outcome['segment']}" if outcome["segment"] > 1 else ""
-        for reason in outcome.get("unmeasured", {}).values():
+        segment = f" --segment {number}" if number > 1 else ""
+        for reason in outcome.unmeasured.values():
             stderr.write(f"cof: {reason}\n")
         stderr.write(f"cof: recorded. Open it with: cof read {shlex.quote(str(record))}{segment}\n")
     return process.returncode if process.returncode >= 0 else 128 - process.returncode

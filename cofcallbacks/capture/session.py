@@ -8,7 +8,8 @@ import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+
+from msgspec import to_builtins
 
 from cofcallbacks.capture import nsight, valgrind
 from cofcallbacks.capture.providers import VALGRIND
@@ -17,6 +18,7 @@ from cofcallbacks.devices.environment import quick_environment
 from cofcallbacks.errors import give_up, means_oom
 from cofcallbacks.masking import known_secrets, mask_command
 from cofcallbacks.schema import FORMAT
+from cofcallbacks.schema.status import LauncherStatus, Manifest, Status
 from cofcallbacks.store import paths
 from cofcallbacks.store.reader import Segment, main_segment
 from cofcallbacks.store.writer import append_rows
@@ -79,32 +81,38 @@ class Session:
     def discard(self) -> None:
         shutil.rmtree(self._staging, ignore_errors=True)
 
-    def finish(self, returncode: int, stopped: tuple[str, str] | None = None, log_tail: str = "") -> dict[str, Any]:
-        """Write the launcher's part. `stopped`: the status and the reason, where we ended the command ourselves."""
+    def finish(
+        self, returncode: int, stopped: tuple[Status, str] | None = None, log_tail: str = ""
+    ) -> tuple[int, LauncherStatus]:
+        """Write the launcher's part, and give the number of its segment with it.
+
+        `stopped`: the status and the reason, where we ended the command ourselves.
+        """
         self.stop_clock()
-        outcome: dict[str, Any] = {"exit_code": returncode, "duration_s": self._duration_s}
         self.tick(final=True)
         try:
             segment = main_segment(self._record, after=self._earlier_segment)
             status, error = stopped or self._judge(returncode, segment, log_tail)
             number = segment.number if segment else self._new_segment()
-            outcome |= {"status": status, "error": error, "command": self._shown_command, "providers": self._providers}
+            outcome = LauncherStatus(
+                status, returncode, self._duration_s, error, self._shown_command, list(self._providers)
+            )
             part = self._claim_part(number)
-            outcome |= self._parse(part)
+            self._parse(part, outcome)
             keep_raw_files(self._staging, part, self._secrets)
-            paths.write_json(part / paths.STATUS, outcome)
+            paths.write_json(part / paths.STATUS, to_builtins(outcome))
         finally:
             self.discard()
-        return {**outcome, "segment": number}
+        return number, outcome
 
-    def _judge(self, returncode: int, segment: Segment | None, log_tail: str) -> tuple[str, str | None]:
+    def _judge(self, returncode: int, segment: Segment | None, log_tail: str) -> tuple[Status, str | None]:
         if returncode == 0:
             return "completed", None
         if returncode > 0:
             error = f"the command exited with status {returncode}"
         else:
             error = f"the command was ended by signal {-returncode} ({signal.strsignal(-returncode)})"
-        said = {status["status"] for status in segment.statuses.values()} if segment else set()
+        said = {status.status for status in segment.statuses.values()} if segment else set()
         if returncode in (-signal.SIGKILL, 128 + signal.SIGKILL) and _kernel_oom_kills() > self._oom_kills:
             return "oom", f"{error}, from the kernel's out-of-memory killer"
         if "oom" in said or ("failed" not in said and means_oom(log_tail)):
@@ -115,8 +123,8 @@ class Session:
     def _new_segment(self) -> int:
         number = paths.claim_segment(self._record)
         environment = {**quick_environment(), "command": self._shown_command}
-        manifest = {"format": FORMAT, "start_s": self._start_epoch_s, "stage": "command", "environment": environment}
-        paths.write_json(paths.segment_dir(self._record, number) / paths.MANIFEST, manifest)
+        manifest = Manifest(FORMAT, self._start_epoch_s, stage="command", environment=environment)
+        paths.write_json(paths.segment_dir(self._record, number) / paths.MANIFEST, to_builtins(manifest))
         return number
 
     def _claim_part(self, number: int) -> Path:
@@ -129,14 +137,14 @@ class Session:
                 continue
             return part
 
-    def _parse(self, part: Path) -> dict[str, Any]:
+    def _parse(self, part: Path, outcome: LauncherStatus) -> None:
         if self._nsight and (reason := nsight.why_no_report(self._nsight, self._staging)):
-            return {"unmeasured": {"nsys": reason}}
-        if not self._valgrind:
-            return {}
-        tool = valgrind.tool_of(self._valgrind)
-        rows = valgrind.parse(tool, self._staging)
-        if rows is None:
-            return {"unmeasured": {tool: "Valgrind wrote no result; its log is in the record"}}
-        append_rows(part, tool, rows)
-        return {"parsed": [tool]}
+            outcome.unmeasured["nsys"] = reason
+        elif self._valgrind:
+            tool = valgrind.tool_of(self._valgrind)
+            rows = valgrind.parse(tool, self._staging)
+            if rows is None:
+                outcome.unmeasured[tool] = "Valgrind wrote no result; its log is in the record"
+            else:
+                append_rows(part, tool, rows)
+                outcome.parsed.append(tool)

@@ -70,12 +70,12 @@ def phases_by_rank(table: pd.DataFrame) -> Chart:
     return chart
 
 
-def memory(table: pd.DataFrame, on_cuda: bool) -> Chart:
+def memory(table: pd.DataFrame, on_device: bool) -> Chart:
     lines = {
         "ma_bytes": ("MA, between steps", COLOURS["forward"]),
         "mm_bytes": ("MM, most so far", _ALERT),
-        "mr_bytes": ("MR, reserved" if on_cuda else "MR, resident", COLOURS["startup"]),
-        **({"rss_bytes": ("host, resident", COLOURS["optimizer"])} if on_cuda else {}),
+        "mr_bytes": ("MR, reserved" if on_device else "MR, resident", COLOURS["startup"]),
+        **({"rss_bytes": ("host, resident", COLOURS["optimizer"])} if on_device else {}),
     }
     shared = {"x": table.index.tolist(), "mode": "lines", "connectgaps": True}
     traces = [

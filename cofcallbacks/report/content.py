@@ -3,12 +3,24 @@
 import re
 from typing import Any, NamedTuple
 
-from cofcallbacks.analysis.memory import SPLIT, fullest_gpu, gpu_fill
+from cofcallbacks.analysis.memory import SPLIT, fullest_gpu, gpu_fill, is_the_hosts
 from cofcallbacks.analysis.wording import duration, number, size
+from cofcallbacks.schema.status import COUNTING, DEVICE_CLOCK, LOGGER, RECORD
 
 Summary = dict[str, Any]
 
 _PLACE_WORDS = (("at step", "step"), ("in", "phase"))
+_PARTS = {
+    RECORD: "the run record",
+    COUNTING: "counting samples and tokens",
+    DEVICE_CLOCK: "the device's clock",
+    f"{LOGGER}.{RECORD}": "logging to the record's TensorBoard file",
+    "device_times": "device times",
+    "energy.cpu": "cpu energy",
+    "memory.snapshot": "memory snapshot",
+    "comm.overflow": "collectives",
+}
+_GROUPS = {LOGGER: "logging to", "energy": "energy of"}
 
 
 class Listing(NamedTuple):
@@ -95,7 +107,7 @@ def phases(summary: Summary) -> Listing:
 def _memory_facts(summary: Summary) -> list[tuple[str, str]]:
     memory, peak_bytes = summary["memory"], summary["peak_memory_bytes"]
     text = ", ".join(f"{name.upper()} {size(memory[f'{name}_bytes'])}" for name in ("ma", "mm", "mr"))
-    if peak_bytes and memory["source"] != "cuda":
+    if peak_bytes and is_the_hosts(memory["source"]):
         text += f"; peak resident {size(peak_bytes)}"
     if memory["peak_phase"]:
         text += f"; peak set in {memory['peak_phase']} at step {memory['peak_step']}"
@@ -181,6 +193,12 @@ def captured(summary: Summary) -> list[Listing]:
     return [listing(title, records) for title, records in tables.items() if records]
 
 
+def _part_in_words(key: str) -> str:
+    """A figure keeps its key, which is what to look for in the summary."""
+    group, _, part = key.partition(".")
+    return _PARTS.get(key) or (f"{_GROUPS[group]} {part}" if part and group in _GROUPS else key)
+
+
 def unmeasured(summary: Summary) -> list[tuple[str, str]]:
     """Each reason once, with the figures that it explains."""
     names_by_reason: dict[str, list[str]] = {}
@@ -188,5 +206,5 @@ def unmeasured(summary: Summary) -> list[tuple[str, str]]:
     if not any(summary.get("time_s", {}).values()):
         reasons = {name.partition(".")[0] if name.startswith("time_s.") else name: why for name, why in reasons.items()}
     for name, reason in reasons.items():
-        names_by_reason.setdefault(reason, []).append(name)
+        names_by_reason.setdefault(reason, []).append(_part_in_words(name))
     return [(", ".join(names), reason) for reason, names in names_by_reason.items()]

@@ -17,7 +17,7 @@ _READ_BYTES_MOST = 256 * MIB
 
 
 def _late_ranks(segment: Segment) -> list[int]:
-    running = [rank for rank, status in segment.statuses.items() if status["status"] == "unfinished"]
+    running = [rank for rank, status in segment.statuses.items() if status.status == "unfinished"]
     return sorted([*segment.missing_ranks, *running])
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from cofcallbacks.analysis import series
+from cofcallbacks.analysis.memory import is_the_hosts
 from cofcallbacks.analysis.run import Run
 from cofcallbacks.analysis.wording import duration, flat, number, size
 from cofcallbacks.report import charts, content
@@ -48,8 +49,8 @@ def _panels(run: Run) -> Iterator[Panel]:
     if len(table := series.phases_over_steps(rows)):
         yield Panel("Phases over steps", charts.phases_over_steps(table))
     if summary["memory"] and len(table := series.memory_over_steps(rows)):
-        on_cuda = summary["memory"]["source"] == "cuda"
-        yield Panel("Memory", charts.memory(table, on_cuda), notes=notes("memory", "split"))
+        on_device = not is_the_hosts(summary["memory"]["source"])
+        yield Panel("Memory", charts.memory(table, on_device), notes=notes("memory", "split"))
     if watts := series.power_over_time(rows):
         yield Panel("Power", charts.power(watts), notes=notes("energy"))
     if len(table := series.phases_by_rank(rows)) > 1:

@@ -70,3 +70,7 @@ class ProfileFacts(Facts):
 class CommFacts(Facts):
     key = "comm"
     overflowed: int = 0
+
+
+# Those that every reader knows.
+FACTS = (MemoryFacts, FlopsFacts, EnergyFacts, ProfileFacts, CommFacts)

@@ -1,36 +1,49 @@
 """A segment's manifest, and the status of each part that wrote into it."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+from msgspec import ValidationError, convert
 
 from cofcallbacks.errors import InputError
 from cofcallbacks.schema import FORMAT, STATUSES
+from cofcallbacks.schema.facts import FACTS
+from cofcallbacks.schema.status import LauncherStatus, Manifest, RankStatus
 from cofcallbacks.store import paths
+from cofcallbacks.store.flat_status import migrated
+
+_Parsed = TypeVar("_Parsed")
 
 
 @dataclass(frozen=True)
 class Segment:
     number: int
     path: Path
-    manifest: dict[str, Any]
-    statuses: dict[int, dict[str, Any]]
-    # Written by `cof run` and `cof-sweep`; empty otherwise.
-    launcher: dict[str, Any]
+    manifest: Manifest | None
+    statuses: dict[int, RankStatus]
+    # Written by `cof run` and `cof-sweep`.
+    launcher: LauncherStatus | None
     # The manifest and the statuses that are there but cannot be read, by their paths within the segment.
     damaged: tuple[str, ...] = ()
 
     @property
     def ranks(self) -> int:
         """Where neither the manifest nor a status says so, as many as the folders show."""
-        said = (facts["ranks"] for facts in (self.manifest, *self.statuses.values()) if "ranks" in facts)
-        return int(next(said, 0) or max(_rank_dirs(self.path), default=-1) + 1)
+        said = (part.ranks for part in (self.manifest, *self.statuses.values()) if part and part.ranks)
+        return next(said, 0) or max(_rank_dirs(self.path), default=-1) + 1
+
+    @property
+    def start_s(self) -> float | None:
+        return self.manifest.start_s if self.manifest else None
 
     @property
     def trained(self) -> bool:
         """Even where the steps' rows are lost."""
-        had_steps = any(status.get("rows", {}).get("steps") for status in self.statuses.values())
+        had_steps = any(status.rows and status.rows.get("steps") for status in self.statuses.values())
         return had_steps or any(self.path.glob(f"rank-*/{paths.table_file(Path(), 'steps')}"))
 
     @property
@@ -54,13 +67,21 @@ def _launcher_dirs(segment_path: Path) -> list[Path]:
     return sorted(segment_path.glob(f"{paths.LAUNCHER}*"))
 
 
-def _is_status(facts: dict[str, Any]) -> bool:
-    return facts.get("status") in STATUSES
+def _rank_status(content: dict[str, Any]) -> RankStatus:
+    status = convert(migrated(content), RankStatus)
+    for kind in FACTS:  # Facts that do not fit raise here, and not in the middle of an analysis.
+        status.facts_of(kind)
+    return status
 
 
-def _is_rank_status(facts: dict[str, Any]) -> bool:
-    kinds: dict[str, Any] = {"step": int, "phase": str, "elapsed_s": int | float}
-    return _is_status(facts) and all(isinstance(facts.get(key), kind) for key, kind in kinds.items())
+def _manifest(content: dict[str, Any], segment_path: Path) -> Manifest:
+    # First, since a newer manifest need not fit our class.
+    if content.get("format", FORMAT) not in range(1, FORMAT + 1):
+        raise InputError(
+            f"{segment_path} has format {content['format']}, and this cofcallbacks reads up to {FORMAT}. "
+            "Upgrade cofcallbacks."
+        )
+    return convert(content, Manifest)
 
 
 def read_segment(record: Path, number: int) -> Segment:
@@ -68,25 +89,22 @@ def read_segment(record: Path, number: int) -> Segment:
     path = paths.segment_dir(record, number)
     damaged = []
 
-    def read(file: Path, is_valid: Callable[[dict[str, Any]], bool]) -> dict[str, Any]:
+    def read(file: Path, parse: Callable[[dict[str, Any]], _Parsed]) -> _Parsed | None:
         try:
-            facts = paths.read_json(file)
-            if not facts or is_valid(facts):
-                return facts
+            content = paths.read_json(file)  # Not with msgspec, which refuses the NaN of a loss that diverged.
         except InputError:
             pass
+        else:
+            with suppress(ValidationError):
+                return parse(content) if content else None
         damaged.append(file.relative_to(path).as_posix())
-        return {}
+        return None
 
-    manifest = read(path / paths.MANIFEST, lambda facts: "format" in facts)
-    if manifest.get("format", FORMAT) not in range(1, FORMAT + 1):
-        raise InputError(
-            f"{path} has format {manifest['format']}, and this cofcallbacks reads up to {FORMAT}. Upgrade cofcallbacks."
-        )
-    statuses = {rank: read(part / paths.STATUS, _is_rank_status) for rank, part in _rank_dirs(path).items()}
-    launchers = filter(None, (read(part / paths.STATUS, _is_status) for part in _launcher_dirs(path)))
-    launcher = max(launchers, key=lambda status: STATUSES.index(status["status"]), default={})
-    statuses = {rank: status for rank, status in statuses.items() if status}
+    manifest = read(path / paths.MANIFEST, partial(_manifest, segment_path=path))
+    parts = _rank_dirs(path).items()
+    statuses = {rank: status for rank, part in parts if (status := read(part / paths.STATUS, _rank_status))}
+    launchers = [read(part / paths.STATUS, partial(convert, type=LauncherStatus)) for part in _launcher_dirs(path)]
+    launcher = max(filter(None, launchers), key=lambda status: STATUSES.index(status.status), default=None)
     return Segment(number, path, manifest, statuses, launcher, tuple(damaged))
 
 

@@ -24,7 +24,7 @@ def read_segments(run: Path, result: Mapping[str, Any]) -> list[Segment]:
     return [
         segment
         for segment in segments
-        if segment.number >= last or all(status["status"] != "oom" for status in segment.statuses.values())
+        if segment.number >= last or all(status.status != "oom" for status in segment.statuses.values())
     ]
 
 

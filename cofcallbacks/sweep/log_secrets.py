@@ -27,8 +27,8 @@ def _recorded_errors(run: Path, result: Mapping[str, Any]) -> Iterator[str]:
     with contextlib.suppress(CofError, OSError):
         for segment in read_segments(run, result) if "segments" in result else ():
             for status in segment.statuses.values():
-                failure = status.get("failure") or {}
-                yield from f"{failure.get('error', '')}\n{failure.get('traceback', '')}".splitlines()
+                if failure := status.failure:
+                    yield from f"{failure.error}\n{failure.traceback or ''}".splitlines()
 
 
 def _behind_masks(line: str, masked: str) -> list[str]:

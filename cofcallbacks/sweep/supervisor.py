@@ -75,9 +75,9 @@ def _watch(
 def _periods(segments: Sequence[Segment]) -> list[tuple[float, float]]:
     """When the figures were taken. Others may load the machine at any other time."""
     periods = [
-        (start_s, start_s + max(status["elapsed_s"] for status in segment.statuses.values()))
+        (start_s, start_s + max(status.elapsed_s for status in segment.statuses.values()))
         for segment in measured(segments)
-        if segment.statuses and (start_s := segment.manifest.get("start_s"))
+        if segment.statuses and (start_s := segment.start_s)
     ]
     return periods or _ALWAYS
 
@@ -124,20 +124,20 @@ def _run(spec: RunSpec, run: Path, task: int, parent: int) -> dict[str, Any]:
         "interrupted": "the sweep was stopped",
     }
     tail = folder.log_tail(log_path, _OOM_SEARCH_LINES, from_byte)
-    outcome = session.finish(process.wait(), ("interrupted", reasons[stop]) if stop else None, tail)
-    result = {key: outcome[key] for key in ("exit_code", "duration_s", "segment")}
-    result["segments"] = [number for number in paths.segment_numbers(run) if number > earlier]
+    number, outcome = session.finish(process.wait(), ("interrupted", reasons[stop]) if stop else None, tail)
+    result: dict[str, Any] = {"exit_code": outcome.exit_code, "duration_s": outcome.duration_s, "segment": number}
+    result["segments"] = [each for each in paths.segment_numbers(run) if each > earlier]
     segments = read_segments(run, result)
     # A script may catch its trainer's error and still exit with 0.
     ranks = [rank for segment in segments for rank in segment.statuses.values()]
-    said = [rank["status"] for rank in ranks if rank["status"] != "unfinished"]
-    status = stop or max([outcome["status"], *said], key=STATUSES.index)
+    said = [rank.status for rank in ranks if rank.status != "unfinished"]
+    status = stop or max([outcome.status, *said], key=STATUSES.index)
     # Slurm signals all of a job's processes, and the command may be gone before the signal reaches us.
     if not stop and status != "completed" and signal.sigtimedwait(STOPS, _LATE_SIGNAL_S * (status == "interrupted")):
         status = "interrupted"
     elif not stop and status == "interrupted":
         status = "failed"  # Not by us, so a resume would not know better than to run it for ever.
-    reason = outcome["error"] or (None if status == "completed" else "the trainer stopped on an error")
+    reason = outcome.error or (None if status == "completed" else "the trainer stopped on an error")
     if status == "completed" and (reason := _trained_apart(segments, tasks)):
         status = "failed"
     result["sources"] = [sources.finish(any(segment.trained for segment in segments))]

@@ -9,6 +9,7 @@ from cofcallbacks.analysis.ranking import FIGURES, NOISE_SHARE, SPEEDS
 from cofcallbacks.analysis.rows import Rows
 from cofcallbacks.analysis.summary import summarise
 from cofcallbacks.errors import CofError
+from cofcallbacks.schema.facts import MemoryFacts
 from cofcallbacks.store.reader import Segment
 from cofcallbacks.sweep.attempt import measured, read_segments
 
@@ -50,8 +51,8 @@ def _peak_bytes(trainings: Sequence[_Training], segments: Sequence[Segment]) -> 
     known: int = max(training.summary["peak_memory_bytes"] or 0 for training in trainings)
     for training, segment in zip(trainings, segments, strict=True):
         if training.summary["peak_memory_bytes"] is None:
-            ranks = [status.get("memory", {}) for status in segment.statuses.values()]
-            bounds = [facts.get("peak_bytes") or facts.get("inherited_peak_bytes") for facts in ranks]
+            ranks = [status.facts_of(MemoryFacts) or MemoryFacts() for status in segment.statuses.values()]
+            bounds = [facts.peak_bytes or facts.inherited_peak_bytes for facts in ranks]
             if not all(bound and bound <= known * (1 + NOISE_SHARE) for bound in bounds):
                 return None
     return known
@@ -81,8 +82,8 @@ def _logged(segments: Sequence[Segment]) -> dict[str, float]:
     for segment in segments:
         if segment.trained:
             by_training.append({})
-        if by_training:
-            by_training[-1] |= segment.statuses.get(0, {}).get("metrics", {})
+        if by_training and (status := segment.statuses.get(0)):
+            by_training[-1] |= {name: v for name, v in status.metrics.items() if isinstance(v, int | float)}
     names = dict.fromkeys(name for metrics in by_training for name in metrics)
     values = {name: [metrics[name] for metrics in by_training if name in metrics] for name in names}
     return {name: statistics.fmean(each) for name, each in values.items() if all(v - v == 0 for v in each)}

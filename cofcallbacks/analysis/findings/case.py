@@ -32,7 +32,7 @@ class Case:
         self.words = Words(summary)
         self.wall_s: float = summary["wall_s"]
         # On an accelerator that we have no clock for, the host's phases say little about where the time goes.
-        self.phases_are_true = rows.on_device or rows.segment.manifest.get("device_kind", "cpu") == "cpu"
+        self.phases_are_true = rows.on_device or rows.manifest.device_kind == "cpu"
 
     def speedup(self, lost_s: float) -> float:
         return round(self.wall_s / max(self.wall_s - lost_s, self.wall_s / 1000), 2)

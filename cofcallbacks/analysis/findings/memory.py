@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 
 from cofcallbacks.analysis.findings.case import Case, Finding
-from cofcallbacks.analysis.memory import fullest_gpu, spreading_advice
+from cofcallbacks.analysis.memory import fullest_gpu, is_the_hosts, spreading_advice
 from cofcallbacks.analysis.wording import size
 from cofcallbacks.schema import GIB, MIB
+from cofcallbacks.schema.facts import MemoryFacts
 
 _POINTS_MOST = 11
 
@@ -30,17 +31,16 @@ def leak(case: Case) -> Finding | None:
     settled = steps.loc[~steps["warm_up"], "step"].min()
     resting = samples[samples["resting"] & (samples["step"] >= settled)]
     leaks = []
-    for rank, own in resting.groupby("rank"):
-        facts = case.rows.segment.statuses.get(rank, {}).get("memory", {})
-        allocated = "Device" if facts.get("source") == "cuda" else "Host"
+    for rank, facts in case.rows.facts(MemoryFacts).items():
+        own = resting[resting["rank"] == rank]
         # The resident size wanders with the allocator's moods, so it takes more points to convict.
-        for place, column, limit, points in (
-            (allocated, "ma_bytes", "limit_bytes", 3),
-            ("Host", "rss_bytes", "host_limit_bytes", 6),
+        for place, column, limit_bytes, points in (
+            ("Host" if is_the_hosts(facts.source) else "Device", "ma_bytes", facts.limit_bytes, 3),
+            ("Host", "rss_bytes", facts.host_limit_bytes, 6),
         ):
             levels_bytes = own[column].to_numpy(float)
-            if limit in facts and (slope := _growth_bytes_per_step(own["step"].to_numpy(), levels_bytes, points)):
-                leaks.append((max(0.0, facts[limit] - levels_bytes[-1]) / slope, rank, place, slope, facts[limit]))
+            if limit_bytes and (slope := _growth_bytes_per_step(own["step"].to_numpy(), levels_bytes, points)):
+                leaks.append((max(0.0, limit_bytes - levels_bytes[-1]) / slope, rank, place, slope, limit_bytes))
                 if place == "Host":
                     break
     if not leaks:
@@ -71,7 +71,7 @@ def pressure(case: Case) -> Finding | None:
     elif retries >= 3 and retries >= 0.001 * case.summary["steps"]:
         evidence = f"The allocator ran out and emptied its cache {retries} times, waiting for the device each time."
         advice = fragmented
-    elif memory["source"] == "cuda" and unused_bytes >= max(2 * GIB, 0.3 * memory["mr_bytes"]):
+    elif not is_the_hosts(memory["source"]) and unused_bytes >= max(2 * GIB, 0.3 * memory["mr_bytes"]):
         evidence = f"{size(unused_bytes)} of the {size(memory['mr_bytes'])} reserved were unused even at the peak."
         advice = fragmented
     else:
