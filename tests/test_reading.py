@@ -17,9 +17,9 @@ from support.written import write_segment
 
 from cofcallbacks import CofMem, load_run
 from cofcallbacks.analysis.comparison import compare
+from cofcallbacks.cli.opening import open_tables
 from cofcallbacks.errors import InputError
 from cofcallbacks.report.content import unmeasured
-from cofcallbacks.sweep.tables import open_tables
 
 RELEASED = ROOT / "tests/records/format-1"
 
@@ -41,11 +41,11 @@ def test_cof_read_prints_the_summary_that_load_run_gives():
     assert "forward 980.0 ms 98.0% 49.0 ms 49.0 ms" in said
 
 
-def test_a_copied_record_is_read_without_torch():
+def test_a_copied_record_is_read_without_torch_or_the_sweep_package():
     record()
     shutil.move("cof", "laptop")
     code = """
-sys.modules["torch"] = sys.modules["pynvml"] = None
+sys.modules["torch"] = sys.modules["pynvml"] = sys.modules["cofcallbacks.sweep"] = None
 from cofcallbacks.cli.main import app
 for line in ("read laptop", "compare laptop laptop", "report laptop", "export laptop --csv out"):
     assert not app(line.split(), standalone_mode=False)

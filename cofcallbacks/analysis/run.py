@@ -12,8 +12,7 @@ from cofcallbacks.analysis.summary import summarise
 from cofcallbacks.errors import InputError
 from cofcallbacks.store import paths
 from cofcallbacks.store.reader import Segment, main_segment, read_segment
-from cofcallbacks.store.run_name import SegmentChoice as SegmentChoice
-from cofcallbacks.store.run_name import split_segment
+from cofcallbacks.store.run_name import SegmentChoice, split_segment
 
 
 class Run:

@@ -15,7 +15,7 @@ def export(
     segment: SegmentName = None,
 ) -> None:
     """Write each table to a file."""
-    from cofcallbacks.sweep.tables import open_tables
+    from cofcallbacks.cli.opening import open_tables
 
     folders = {kind: folder for kind, folder in (("csv", csv), ("parquet", parquet)) if folder}
     if not folders:

@@ -13,9 +13,9 @@ def report(
     segment: SegmentName = None,
 ) -> None:
     """Write the panels as one HTML file that works offline."""
+    from cofcallbacks.cli.opening import page_of
     from cofcallbacks.report.page import render
     from cofcallbacks.store.paths import write_atomically
-    from cofcallbacks.sweep.pages import page_of
 
     if output.is_dir():
         raise InputError(f"{output} is a folder. Give -o a file's name, such as {output / 'report.html'}.")

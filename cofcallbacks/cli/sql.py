@@ -16,9 +16,9 @@ def sql(
     segment: SegmentName = None,
 ) -> None:
     """Query the tables."""
+    from cofcallbacks.cli.opening import open_tables
     from cofcallbacks.report.content import Listing
     from cofcallbacks.report.terminal import console, print_listing
-    from cofcallbacks.sweep.tables import open_tables
 
     columns, rows = open_tables(*path_and_segment(path, segment)).query(query)
     if as_json:

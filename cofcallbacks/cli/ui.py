@@ -12,8 +12,8 @@ def ui(
     segment: SegmentName = None,
 ) -> None:
     """Serve the panels on 127.0.0.1, following a live run."""
+    from cofcallbacks.cli.opening import page_of
     from cofcallbacks.report.server import PanelServer
-    from cofcallbacks.sweep.pages import page_of
 
     path, choice = path_and_segment(path, segment)
     page_of(path, choice)  # A bad path is an error now, not in the browser.

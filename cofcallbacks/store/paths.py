@@ -14,6 +14,7 @@ STATUS = "status.json"
 LAUNCHER = "launcher"
 TENSORBOARD = "tensorboard"
 TRACES = "traces"
+SWEEP_MANIFEST = "sweep.json"
 
 _SEGMENT = re.compile(r"segment-(\d+)")
 _RECORDS_LISTED = 20
@@ -34,6 +35,10 @@ def table_file(part: Path, table: str) -> Path:
 def segment_numbers(record: Path) -> list[int]:
     names = (_SEGMENT.fullmatch(path.name) for path in record.glob("segment-*/"))
     return sorted(int(name[1]) for name in names if name)
+
+
+def is_sweep(folder: Path) -> bool:
+    return (folder / SWEEP_MANIFEST).is_file()
 
 
 def claim_segment(record: Path) -> int:

@@ -17,7 +17,6 @@ from cofcallbacks.schema import FORMAT, KIB
 from cofcallbacks.store import paths
 from cofcallbacks.sweep.plan import Plan, RunSpec
 
-MANIFEST = "sweep.json"
 SUMMARY = "summary.csv"
 JOB = "job.json"
 _HISTORY = "history.cof"
@@ -44,7 +43,7 @@ def task_file(run: Path, name: str, task: int) -> Path:
 @contextmanager
 def sole_launcher(folder: Path) -> Iterator[None]:
     """The kernel drops the lock when its holder dies, so none is ever stale."""
-    if (folder / SUMMARY).exists() and not is_sweep(folder) and not (folder / _HISTORY).exists():
+    if (folder / SUMMARY).exists() and not paths.is_sweep(folder) and not (folder / _HISTORY).exists():
         raise InputError(f"{folder} holds a {SUMMARY} that no sweep wrote. Choose another folder with -o.")
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -67,18 +66,14 @@ def write_manifest(folder: Path, plan: Plan, busy_limit: float, looked: dict[str
         entry = configurations.setdefault(run.configuration, {"parameters": mask(run.parameters), "runs": []})
         entry["runs"].append(run.id)
     manifest = {"format": FORMAT, "metric": plan.metric, "busy_limit": busy_limit, "looked": looked}
-    paths.write_json(folder / MANIFEST, manifest | {"configurations": configurations})
+    paths.write_json(folder / paths.SWEEP_MANIFEST, manifest | {"configurations": configurations})
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
-    manifest = paths.read_json(folder / MANIFEST)
+    manifest = paths.read_json(folder / paths.SWEEP_MANIFEST)
     if manifest.get("format", FORMAT) not in range(1, FORMAT + 1):
         raise InputError(f"{folder} has format {manifest['format']}, newer than this cofcallbacks reads. Upgrade it.")
     return manifest
-
-
-def is_sweep(folder: Path) -> bool:
-    return (folder / MANIFEST).is_file()
 
 
 @functools.cache

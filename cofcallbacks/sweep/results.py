@@ -28,8 +28,8 @@ def parameter_columns(configurations: Iterable[dict[str, Any]], logged: Iterable
 
 class Results:
     def __init__(self, output: Path) -> None:
-        if not folder.is_sweep(output):
-            raise InputError(f"{output} is no sweep's folder: it has no {folder.MANIFEST}.")
+        if not paths.is_sweep(output):
+            raise InputError(f"{output} is no sweep's folder: it has no {paths.SWEEP_MANIFEST}.")
         self.output = output
         manifest = folder.read_manifest(output)
         self.metric: dict[str, Any] = manifest["metric"]

@@ -1,4 +1,4 @@
-"""The tables of whatever a path holds: a sweep, or one record."""
+"""A sweep's tables: those of its runs together, and `runs`."""
 
 from pathlib import Path
 from typing import Any
@@ -8,9 +8,9 @@ import pandas as pd
 from cofcallbacks.analysis.database import Source
 from cofcallbacks.analysis.query import Tables
 from cofcallbacks.analysis.ranking import FIGURES
-from cofcallbacks.analysis.run import SegmentChoice, load_run
 from cofcallbacks.store import paths
 from cofcallbacks.store.reader import main_segment, read_segment
+from cofcallbacks.store.run_name import SegmentChoice
 from cofcallbacks.sweep import folder
 from cofcallbacks.sweep.attempt import measured, read_segments
 from cofcallbacks.sweep.command import as_text
@@ -36,9 +36,7 @@ def _one_type(column: "pd.Series[Any]") -> "pd.Series[Any]":
     return column.map(as_text, na_action="ignore").astype("string")
 
 
-def open_tables(path: Path, segment: SegmentChoice) -> Tables:
-    if not folder.is_sweep(path):
-        return Tables([(each, None) for each in load_run(path, segment).segments])
+def sweep_tables(path: Path, segment: SegmentChoice) -> Tables:
     results = Results(path.absolute())
     by_run = results.of_runs()
     runs = [(name, entry, run_id) for name, entry in results.configurations.items() for run_id in entry["runs"]]
