@@ -215,7 +215,7 @@ def test_very_short_epochs_want_lasting_workers_and_not_more():
     loop = Loop(settings={"num_workers": 2})
 
     def restart():
-        loop.timeline.entry.note("epoch_start", True)
+        loop.timeline.entry.notes["epoch_start"] = True
         loop.clock.sleep(0.2)
 
     for _ in range(20):

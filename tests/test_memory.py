@@ -7,6 +7,7 @@ from support.simulated import Gpu
 
 from cofcallbacks import CofMem, load_run
 from cofcallbacks.devices import host_memory
+from cofcallbacks.devices.base import Device
 from cofcallbacks.probes.memory_split import gradient_bytes, state_bytes
 from cofcallbacks.schema import GIB, MIB
 
@@ -22,7 +23,7 @@ def spike(gpu, size_bytes):
 def test_a_128_mib_activation_shows_in_mm_and_in_the_split(framework):
     held = []
     actions = {"forward": lambda call: held.append(torch.ones(32 * MIB)), "backward": lambda call: held.clear()}
-    train(framework, [CofMem()], Plant(actions=actions))
+    train(framework, [CofMem(device=Device())], Plant(actions=actions))  # A new device owns the peak that it finds.
     run = load_run(".")
     memory = run.summary["memory"]
     assert memory["mm_bytes"] - memory["ma_bytes"] == approx(128 * MIB, abs=8 * MIB)
@@ -82,9 +83,10 @@ def test_somebody_elses_reset_does_not_lower_mm():
 
 def test_a_second_fit_below_the_inherited_peak_has_none_unless_it_resets():
     gpu = Gpu()
+    device = gpu.device()
 
     def peak_of(callback, size_bytes):
-        return Loop(callback, device=gpu.device()).steps(5, forward=spike(gpu, size_bytes)).finish().summary
+        return Loop(callback, device=device).steps(5, forward=spike(gpu, size_bytes)).finish().summary
 
     assert peak_of(CofMem(), 3 * GIB)["peak_memory_bytes"] == 3 * GIB
     second = peak_of(CofMem(), GIB)

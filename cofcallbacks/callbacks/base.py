@@ -11,11 +11,11 @@ from cofcallbacks.adapters.hf import private as hf_private
 from cofcallbacks.callbacks.late_bases import AnyTrainerCallback
 from cofcallbacks.devices.base import Device
 from cofcallbacks.errors import give_up, is_disabled
+from cofcallbacks.recording.probe import Probe
 from cofcallbacks.schema import PREDICT, STARTUP, VALIDATION
 
 if TYPE_CHECKING:
     from cofcallbacks.adapters.lightning.adapter import LightningAdapter
-    from cofcallbacks.recording.probe import Probe
     from cofcallbacks.recording.start import Kept
 
 # Lightning skips a hook that is not callable. Calling even an empty one costs 2 µs at every step.
@@ -44,7 +44,7 @@ class CofCallback(AnyTrainerCallback):
     def _recordings(self) -> "Kept":
         return {}
 
-    def probes(self) -> "list[Probe]":
+    def probes(self) -> list[Probe]:
         raise NotImplementedError
 
     def __getstate__(self) -> dict[str, Any]:

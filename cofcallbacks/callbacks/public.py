@@ -2,13 +2,11 @@
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from cofcallbacks.callbacks.base import CofCallback
 from cofcallbacks.devices.base import Device
-
-if TYPE_CHECKING:
-    from cofcallbacks.recording.probe import Probe
+from cofcallbacks.recording.probe import Probe
 
 _SKIP_STEPS, _PROFILED_STEPS = 5, 3
 
@@ -56,7 +54,7 @@ class CofTimer(CofCallback):
         self._counts = (count_samples, count_tokens)
         self._flops = (flops_per_step, peak_flops)
 
-    def probes(self) -> "list[Probe]":
+    def probes(self) -> list[Probe]:
         from cofcallbacks.probes.flops import FlopsProbe
         from cofcallbacks.probes.time import TimeProbe
 
@@ -78,7 +76,7 @@ class CofMem(CofCallback):
         _check_flags(reset_peak=reset_peak, snapshot_on_oom=snapshot_on_oom)
         self._options = (reset_peak, snapshot_on_oom)
 
-    def probes(self) -> "list[Probe]":
+    def probes(self) -> list[Probe]:
         from cofcallbacks.probes.memory import MemoryProbe
 
         return [MemoryProbe(*self._options)]
@@ -107,7 +105,7 @@ class CofEnergy(CofCallback):
         _check("carbon_g_per_kwh", carbon_g_per_kwh, "a number of 0 or more", is_right)
         self._options = (gpu_indices, carbon_g_per_kwh)
 
-    def probes(self) -> "list[Probe]":
+    def probes(self) -> list[Probe]:
         from cofcallbacks.probes.energy import EnergyProbe
 
         return [EnergyProbe(*self._options)]
@@ -130,7 +128,7 @@ class CofProfiler(CofCallback):
         _check("steps", steps, "a whole number from 1 to 100", _is_number(steps, 1, int) and steps <= 100)
         self._window = (skip_steps, steps)
 
-    def probes(self) -> "list[Probe]":
+    def probes(self) -> list[Probe]:
         from cofcallbacks.probes.profile import ProfileProbe
 
         return [ProfileProbe(*self._window)]
@@ -150,7 +148,7 @@ class CofComm(CofCallback):
         _check_flags(**{} if durations is None else {"durations": durations})
         self._durations = durations
 
-    def probes(self) -> "list[Probe]":
+    def probes(self) -> list[Probe]:
         import torch.distributed as dist
 
         from cofcallbacks.probes.comm import CommProbe

@@ -4,21 +4,19 @@ import functools
 import os
 from collections.abc import Callable
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from cofcallbacks.callbacks.base import CofCallback
 from cofcallbacks.callbacks.public import CofComm, CofEnergy, CofMem, CofProfiler, CofTimer
 from cofcallbacks.errors import give_up, is_disabled
-
-if TYPE_CHECKING:
-    from cofcallbacks.recording.probe import Probe
+from cofcallbacks.recording.probe import Probe
 
 
 class CofNvtx(CofCallback):
     def __init__(self) -> None:
         super().__init__(None)
 
-    def probes(self) -> "list[Probe]":
+    def probes(self) -> list[Probe]:
         from cofcallbacks.probes.tools import NvtxProbe
 
         return [NvtxProbe()]
@@ -28,7 +26,7 @@ class CofCallgrind(CofCallback):
     def __init__(self) -> None:
         super().__init__(None)
 
-    def probes(self) -> "list[Probe]":
+    def probes(self) -> list[Probe]:
         from cofcallbacks.probes.tools import CallgrindProbe
 
         return [CallgrindProbe()]

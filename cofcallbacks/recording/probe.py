@@ -1,18 +1,21 @@
 """What a callback adds to a recording, and all that it may touch there."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
-from cofcallbacks.counting.batches import BatchCounter
-from cofcallbacks.recording.budget import OwnCost
-from cofcallbacks.recording.entry import Entry
-from cofcallbacks.recording.job import Job
-from cofcallbacks.recording.scalars import Scalars, Window
-from cofcallbacks.schema.facts import Facts
-from cofcallbacks.schema.tables import Row
-from cofcallbacks.store.writer import Place
+if TYPE_CHECKING:  # Most of them load torch, which naming a callback must not.
+    from cofcallbacks.counting.batches import BatchCounter
+    from cofcallbacks.recording.budget import OwnCost
+    from cofcallbacks.recording.entry import Entry
+    from cofcallbacks.recording.job import Job
+    from cofcallbacks.recording.scalars import Scalars, Window
+    from cofcallbacks.schema.facts import Facts
+    from cofcallbacks.schema.tables import Row
+    from cofcallbacks.store.writer import Place
 
 
 class Position(Protocol):

@@ -1,4 +1,4 @@
-"""The long trials: a million steps through the recorder, and kill -9 at 100 random moments."""
+"""The long trials: a million steps through a recording, and kill -9 at 100 random moments."""
 
 import os
 import random

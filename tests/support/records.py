@@ -1,4 +1,4 @@
-"""Drives the recorder without a trainer, as an adapter would."""
+"""Drives a recording without a trainer, as an adapter would."""
 
 import time
 
