@@ -7,7 +7,6 @@ from msgspec.structs import asdict
 from cofcallbacks.analysis.figures import Figures
 from cofcallbacks.analysis.gaps import INCOMPLETE
 from cofcallbacks.analysis.rows import Rows
-from cofcallbacks.analysis.wording import size
 from cofcallbacks.schema.facts import MemoryFacts
 from cofcallbacks.schema.status import RECORDING
 
@@ -19,29 +18,29 @@ def is_the_hosts(source: str | None) -> bool:
     return source in ("mallinfo2", "rss")
 
 
+def _known_gpus(memory: dict[str, Any]) -> list[dict[str, Any]]:
+    return [gpu for gpu in memory.get("devices", ()) if gpu["peak_bytes"] and gpu["limit_bytes"]]
+
+
+def _fill(gpu: dict[str, Any]) -> float:
+    return float(gpu["peak_bytes"] / gpu["limit_bytes"])
+
+
 def fullest_gpu(memory: dict[str, Any]) -> dict[str, Any] | None:
     """Where one process uses several GPUs, its other figures are sums, but it is one GPU that runs out."""
-    known = [gpu for gpu in memory.get("devices", ()) if gpu["peak_bytes"] and gpu["limit_bytes"]]
-    return max(known, key=lambda gpu: gpu["peak_bytes"] / gpu["limit_bytes"], default=None)
+    return max(_known_gpus(memory), key=_fill, default=None)
 
 
-def gpu_fill(gpu: dict[str, Any]) -> str:
-    return f"GPU {gpu['index']} peaked at {size(gpu['peak_bytes'])} of its {size(gpu['limit_bytes'])}"
-
-
-def spreading_advice(memory: dict[str, Any]) -> str:
-    """A sentence to put first, or nothing where the GPUs are about equally full."""
-    fullest = fullest_gpu(memory)
-    if fullest is None:
-        return ""
-    known = [gpu for gpu in memory["devices"] if gpu["peak_bytes"] and gpu["limit_bytes"]]
-    emptiest = min(known, key=lambda gpu: gpu["peak_bytes"] / gpu["limit_bytes"])
-    if emptiest["peak_bytes"] / emptiest["limit_bytes"] > 0.7 * fullest["peak_bytes"] / fullest["limit_bytes"]:
-        return ""
-    return (
-        f"{gpu_fill(emptiest)}, so spread the load: give GPU {fullest['index']} less with `max_memory` beside a "
-        "`device_map`, or start a process for each GPU in place of DataParallel. "
-    )
+def spare_gpu(memory: dict[str, Any]) -> dict[str, float]:
+    """The figures of the emptiest GPU. None at all where the GPUs are about equally full."""
+    gpus = sorted(_known_gpus(memory), key=_fill)
+    if not gpus or _fill(gpus[0]) > 0.7 * _fill(gpus[-1]):
+        return {}
+    return {
+        "emptiest_gpu": gpus[0]["index"],
+        "emptiest_peak_bytes": gpus[0]["peak_bytes"],
+        "emptiest_limit_bytes": gpus[0]["limit_bytes"],
+    }
 
 
 def add_memory(rows: Rows, figures: Figures, failed_rank: int | None) -> None:

@@ -2,49 +2,47 @@
 
 from typing import Any
 
-from cofcallbacks.analysis.memory import SPLIT, fullest_gpu, gpu_fill, is_the_hosts, spreading_advice
-from cofcallbacks.analysis.wording import Words, size
+from cofcallbacks.analysis.advice.sentences import Evidence, Remedy, Sentence
+from cofcallbacks.analysis.advice.voice import Quoted, Voice
+from cofcallbacks.analysis.memory import SPLIT, fullest_gpu, is_the_hosts, spare_gpu
 from cofcallbacks.schema import BACKWARD, FORWARD, FORWARD_BACKWARD, GIB, OPTIMIZER, PREDICT, TEST, VALIDATION
 
-
-def oom_advice(summary: dict[str, Any]) -> str:
-    gpu = summary["memory"] and fullest_gpu(summary["memory"])
-    where = f"{gpu_fill(gpu)}, the fullest. {spreading_advice(summary['memory'])}" if gpu else ""
-    return where + _remedy(summary, gpu)
+_Diagnosis = tuple[list[Sentence], Quoted]
 
 
-def _remedy(summary: dict[str, Any], gpu: dict[str, Any] | None) -> str:
-    words, memory, phase = Words(summary), summary["memory"], summary["failure"]["phase"]
+def oom_advice(memory: dict[str, Any] | None, phase: str | None, voice: Voice) -> str:
+    (where, gpus), (cause, figures) = _where(memory), _cause(memory, phase)
+    return voice.say([*where, *cause], {**gpus, **figures})
+
+
+def _where(memory: dict[str, Any] | None) -> _Diagnosis:
+    if memory is None or (gpu := fullest_gpu(memory)) is None:
+        return [], {}
+    spare = spare_gpu(memory)
+    figures = {"gpu": gpu["index"], "peak_bytes": gpu["peak_bytes"], "limit_bytes": gpu["limit_bytes"], **spare}
+    return [Evidence.FULLEST_GPU, *([Remedy.SPREAD_OVER_GPUS] if spare else [])], figures
+
+
+def _cause(memory: dict[str, Any] | None, phase: str | None) -> _Diagnosis:
     if phase in (VALIDATION, TEST, PREDICT):
-        return f"It ran out in {phase}. " + words.pick(
-            "Lower that loader's batch size, and keep no outputs on the device.",
-            "Lower per_device_eval_batch_size, or set eval_accumulation_steps so that predictions leave the device.",
-        )
+        return [Evidence.RAN_OUT_IN_PHASE, Remedy.SMALLER_EVALUATION], {"phase": phase}
     if memory is None:
-        return f"{words.smaller_batches()} Add CofMem() to see what fills the memory."
+        return [Remedy.SMALLER_BATCHES, Remedy.MEASURE_MEMORY], {}
     sizes = {part: memory[f"{part}_bytes"] or 0 for part in SPLIT}
-    limit_bytes, reserved_bytes = memory["limit_bytes"], memory["mr_bytes"]
+    limit_bytes, reserved_bytes = memory["limit_bytes"] or 0, memory["mr_bytes"]
     unused_bytes, state_bytes = reserved_bytes - memory["ma_bytes"], sum(sizes.values()) - sizes["activations"]
-    if gpu:  # The sums say only how much of each can be on this GPU at most.
+    if gpu := fullest_gpu(memory):  # The sums say only how much of each can be on this GPU at most.
         limit_bytes, reserved_bytes = gpu["limit_bytes"], min(reserved_bytes, gpu["limit_bytes"])
         unused_bytes = min(unused_bytes, limit_bytes - gpu["peak_bytes"])
         state_bytes = min(state_bytes, gpu["peak_bytes"])
     if not is_the_hosts(memory["source"]) and unused_bytes > max(GIB, 0.3 * reserved_bytes):
-        return (
-            f"{size(unused_bytes)} were reserved but unused, so memory may be fragmented. "
-            f"Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True. If that is not enough: {words.smaller_batches()}"
-        )
+        return [Evidence.FRAGMENTED, Remedy.DEFRAGMENT_FIRST, Remedy.SMALLER_BATCHES], {"unused_bytes": unused_bytes}
     largest = max(sizes, key=lambda part: sizes[part])
     room_bytes = limit_bytes - state_bytes
     if largest == "activations":
-        return f"Activations take the most ({size(sizes[largest])}). {words.smaller_batches()}"
+        return [Evidence.ACTIVATIONS_MOST, Remedy.SMALLER_BATCHES], {"activations_bytes": sizes[largest]}
     if phase in (FORWARD, BACKWARD, FORWARD_BACKWARD) and room_bytes > limit_bytes / 2:
-        return f"The model's own state leaves {size(room_bytes)}, so the batch is too large. {words.smaller_batches()}"
-    shard = words.pick('strategy="fsdp"', "the fsdp argument")
+        return [Evidence.BATCH_TOO_LARGE, Remedy.SMALLER_BATCHES], {"room_bytes": room_bytes}
     if largest == "optimizer" or phase == OPTIMIZER:
-        lighter = words.pick("an 8-bit optimizer or Adafactor", 'optim="adafactor" or "adamw_bnb_8bit"')
-        return f"The optimizer's state does not fit beside the model. Use {lighter}, or shard it with {shard}."
-    return (
-        f"Parameters and gradients take the most ({size(sizes['parameters'] + sizes['gradients'])}), so a smaller "
-        f"batch gains little. Keep the weights in bf16, train fewer of them (LoRA), or shard them with {shard}."
-    )
+        return [Evidence.OPTIMIZER_TOO_LARGE, Remedy.LIGHTER_OPTIMIZER], {}
+    return [Evidence.WEIGHTS_MOST, Remedy.LIGHTER_WEIGHTS], {"weights_bytes": sizes["parameters"] + sizes["gradients"]}

@@ -4,6 +4,7 @@ from typing import Any
 
 from msgspec.structs import asdict
 
+from cofcallbacks.analysis.advice.voice import Voice
 from cofcallbacks.analysis.captured import add_captured
 from cofcallbacks.analysis.energy import add_energy
 from cofcallbacks.analysis.figures import Figures
@@ -51,9 +52,10 @@ def summarise(rows: Rows, segments: int, with_findings: bool = True) -> dict[str
     summary["settings"] = _finite(next((status.settings for status in statuses if status.settings), {}))
     summary["environment"] = manifest.environment
     summary["launcher"] = _launcher(segment.launcher) if segment.launcher else None
+    voice = Voice(manifest.framework, summary["settings"])
     if failure and summary["status"] == "oom":
-        failure["advice"] = oom_advice(summary)
-    summary["findings"] = find(rows, summary) if with_findings else []
+        failure["advice"] = oom_advice(summary["memory"], failure["phase"], voice)
+    summary["findings"] = find(rows, summary, voice) if with_findings else []
     noted = dict(segment.launcher.unmeasured) if segment.launcher else {}
     for status in reversed(statuses):
         noted |= status.unmeasured

@@ -1,4 +1,4 @@
-"""Quantities as people read them, and advice in the terms of their framework."""
+"""Quantities as people read them."""
 
 from typing import Any
 
@@ -36,29 +36,3 @@ def flat(facts: dict[str, Any]) -> dict[str, Any]:
     for name, value in facts.items():
         entries |= value if isinstance(value, dict) else {name: " ".join(value) if isinstance(value, list) else value}
     return entries
-
-
-class Words:
-    def __init__(self, summary: dict[str, Any]) -> None:
-        self.is_hf = summary["framework"] == "transformers"
-        self._settings = summary["settings"]
-
-    def pick(self, lightning: str, transformers: str) -> str:
-        return transformers if self.is_hf else lightning
-
-    def value(self, lightning: str, transformers: str) -> Any:
-        return self._settings.get(self.pick(lightning, transformers))
-
-    def setting(self, lightning: str, transformers: str) -> str:
-        """The setting's name, with its recorded value."""
-        name, value = self.pick(lightning, transformers), self.value(lightning, transformers)
-        return f"`{name}`" if value is None else f"`{name}` (now {value})"
-
-    def lasting_workers(self) -> str:
-        setting = self.setting("persistent_workers", "dataloader_persistent_workers")
-        return f"Keep workers alive between epochs with {setting}, or make epochs longer."
-
-    def smaller_batches(self) -> str:
-        batch = self.setting("batch_size", "per_device_train_batch_size")
-        accumulation = self.setting("accumulate_grad_batches", "gradient_accumulation_steps")
-        return f"Lower {batch} and raise {accumulation} to match, or switch on activation checkpointing."

@@ -3,7 +3,7 @@
 import re
 from typing import Any, NamedTuple
 
-from cofcallbacks.analysis.memory import SPLIT, fullest_gpu, gpu_fill, is_the_hosts
+from cofcallbacks.analysis.memory import SPLIT, fullest_gpu, is_the_hosts
 from cofcallbacks.analysis.wording import duration, number, size
 from cofcallbacks.schema.status import COUNTING, DEVICE_CLOCK, LOGGER, RECORD
 
@@ -114,7 +114,8 @@ def _memory_facts(summary: Summary) -> list[tuple[str, str]]:
     split = [f"{part} {size(count)}" for part in SPLIT if (count := memory[f"{part}_bytes"]) is not None]
     snapshot = [("snapshot", memory["snapshot"])] if "snapshot" in memory else []
     if gpu := fullest_gpu(memory):
-        text += f"; summed over {len(memory['devices'])} GPUs, and {gpu_fill(gpu)}"
+        fill = f"GPU {gpu['index']} peaked at {size(gpu['peak_bytes'])} of its {size(gpu['limit_bytes'])}"
+        text += f"; summed over {len(memory['devices'])} GPUs, and {fill}"
     return [("memory", text), *([("split", ", ".join(split))] if split else []), *snapshot]
 
 

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from cofcallbacks.analysis.advice.voice import Voice
 from cofcallbacks.analysis.findings import device, memory, ranks, steps, waits
 from cofcallbacks.analysis.findings.case import Case, Finding
 from cofcallbacks.analysis.rows import Rows
@@ -27,10 +28,20 @@ _STRAGGLER_SYMPTOMS = ("straggler", "input", "stall", "communication", "other")
 _AS_BAD_AS = {"memory_leak": math.inf, "launch_bound": 1.3, "memory_pressure": 1.1}
 
 
-def find(rows: Rows, summary: dict[str, Any]) -> list[dict[str, Any]]:
+def _worded(finding: Finding, voice: Voice) -> dict[str, Any]:
+    return {
+        "kind": finding.kind,
+        "rank": finding.rank,
+        "speedup": finding.speedup,
+        "evidence": voice.say(finding.evidence, finding.figures),
+        "advice": voice.say(finding.remedies, finding.figures),
+    }
+
+
+def find(rows: Rows, summary: dict[str, Any], voice: Voice) -> list[dict[str, Any]]:
     if rows.steps.empty or not summary["wall_s"]:
         return []
-    case = Case(rows, summary)
+    case = Case(rows, summary, voice.setting)
     found = [finding for rule in _RULES if (finding := rule(case))]
 
     def badness(finding: Finding) -> tuple[float, bool]:
@@ -38,4 +49,4 @@ def find(rows: Rows, summary: dict[str, Any]) -> list[dict[str, Any]]:
             return max(other.speedup or 1 for other in found if other.kind in _STRAGGLER_SYMPTOMS), True
         return finding.speedup or _AS_BAD_AS[finding.kind], False
 
-    return [finding._asdict() for finding in sorted(found, key=badness, reverse=True)]
+    return [_worded(finding, voice) for finding in sorted(found, key=badness, reverse=True)]

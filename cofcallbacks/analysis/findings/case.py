@@ -1,13 +1,16 @@
 """What every rule looks at, and what it returns."""
 
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from cofcallbacks.analysis.advice.sentences import Evidence, Remedy
+from cofcallbacks.analysis.advice.voice import Quoted
 from cofcallbacks.analysis.rows import Rows
-from cofcallbacks.analysis.wording import Words
+from cofcallbacks.schema.status import Setting
 
 # Nobody should change their code for less. This floor is what keeps a tiny run free of findings.
 LOST_LEAST_S = 0.5
@@ -18,18 +21,21 @@ _FEW = 0.1
 
 
 class Finding(NamedTuple):
+    """What a rule found, before any of it is put into words."""
+
     kind: str
-    rank: int | None
-    speedup: float | None
-    evidence: str
-    advice: str
+    evidence: Sequence[Evidence]
+    remedies: Sequence[Remedy]
+    figures: Quoted
+    speedup: float | None = None
+    rank: int | None = None
 
 
 class Case:
-    def __init__(self, rows: Rows, summary: dict[str, Any]) -> None:
+    def __init__(self, rows: Rows, summary: dict[str, Any], setting: Callable[[str], Setting]) -> None:
         self.rows = rows
         self.summary = summary
-        self.words = Words(summary)
+        self.setting = setting
         self.wall_s: float = summary["wall_s"]
         # On an accelerator that we have no clock for, the host's phases say little about where the time goes.
         self.phases_are_true = rows.on_device or rows.manifest.device_kind == "cpu"
@@ -37,9 +43,9 @@ class Case:
     def speedup(self, lost_s: float) -> float:
         return round(self.wall_s / max(self.wall_s - lost_s, self.wall_s / 1000), 2)
 
-    def share(self, lost_s: float) -> str:
+    def share(self, lost_s: float) -> float:
         """Ranks differ a little in their steps and their wall time, which must not add up to more than the run."""
-        return f"{min(1.0, lost_s / self.wall_s):.0%} of the run"
+        return min(1.0, lost_s / self.wall_s)
 
     @cached_property
     def steps(self) -> pd.DataFrame:

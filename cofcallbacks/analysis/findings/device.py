@@ -2,34 +2,32 @@
 
 import pandas as pd
 
+from cofcallbacks.analysis.advice.sentences import Evidence, Remedy
 from cofcallbacks.analysis.findings.case import LOST_LEAST_S, Case, Finding
-from cofcallbacks.analysis.wording import duration
 from cofcallbacks.schema import BACKWARD, FORWARD, FORWARD_BACKWARD, OPTIMIZER
 
-_HEAT, _HARDWARE, _LOWERED = "heat", "a hardware slowdown", "a lowered power limit"
+_HEAT, _HARDWARE, _LOWERED = "heat", "hardware", "lowered"
+_THROTTLES = {
+    _HEAT: (Evidence.HELD_BY_HEAT, Remedy.CHECK_COOLING),
+    _HARDWARE: (Evidence.HELD_BY_HARDWARE, Remedy.CHECK_POWER_SUPPLY),
+    _LOWERED: (Evidence.HELD_BY_LIMIT, Remedy.RAISE_POWER_LIMIT),
+}
 
 
 def launch_bound(case: Case) -> Finding | None:
     if not case.rows.on_device or case.usual.empty:
         return None
-    queues = []
+    figures: dict[str, float] = {}
     # One .item() late in forward empties the queue however busy the GPU is, so backward has to agree.
     for phase in (FORWARD, BACKWARD):
         lag_s, phase_s = case.usual[f"lag_{phase}_s"].median(), case.usual[f"{phase}_s"].median()
         if not (lag_s < 0.0005 and lag_s < 0.05 * phase_s):
             return None
-        queues.append(f"{duration(lag_s)} after a {phase} pass of {duration(phase_s)}")
+        figures |= {f"lag_{phase}_s": lag_s, f"{phase}_s": phase_s}
     if case.over_the_run_s(FORWARD, BACKWARD) < max(LOST_LEAST_S, 0.3 * case.wall_s):
         return None
-    evidence = (
-        f"The GPU has almost no work queued: {', and '.join(queues)}. "
-        "It runs kernels as fast as the host launches them, or the host stops to wait for it in both passes."
-    )
-    batch = case.words.setting("batch_size", "per_device_train_batch_size")
-    compiling = case.words.pick('torch.compile(mode="reduce-overhead")', "`torch_compile`")
-    advice = f"Raise {batch}, use {compiling}, and remove .item() and other waits from the passes."
     # Events cannot see the gaps between kernels, so how much there is to gain is unknown.
-    return Finding("launch_bound", None, None, evidence, advice)
+    return Finding("launch_bound", [Evidence.EMPTY_QUEUE], [Remedy.FEED_THE_GPU], figures)
 
 
 def _causes(windows: pd.DataFrame) -> "pd.Series[str]":
@@ -40,13 +38,6 @@ def _causes(windows: pd.DataFrame) -> "pd.Series[str]":
     return causes.mask(reasons.str.contains("slowdown|power_brake"), _HARDWARE).mask(
         reasons.str.contains("thermal"), _HEAT
     )
-
-
-def _throttle_advice(cause: str, windows: pd.DataFrame) -> str:
-    if cause != _LOWERED:
-        return "Check its cooling." if cause == _HEAT else "Check its power supply and its cooling."
-    limit_w, default_w = (windows[column].median() for column in ("power_limit_w", "default_power_limit_w"))
-    return f"Its power limit is {limit_w:.0f} W, against a default of {default_w:.0f} W. `nvidia-smi -pl` sets it."
 
 
 def throttled(case: Case) -> Finding | None:
@@ -64,11 +55,10 @@ def throttled(case: Case) -> Finding | None:
         return None
     computing = case.over_the_run_s(FORWARD, BACKWARD, FORWARD_BACKWARD, OPTIMIZER) / case.wall_s
     cause = worst["cause"].mode()[0]
-    evidence = (
-        f"{worst['device'].iloc[0]} ran at {worst['sm_clock_mhz'].mean():.0f} of {worst['sm_clock_max_mhz'].max():.0f} "
-        f"MHz for {duration(held_s)}, {case.share(held_s)}, because of {cause}."
-    )
-    advice = _throttle_advice(cause, worst)
-    return Finding(
-        "throttled", int(worst["rank"].iloc[0]), case.speedup(worst["lost_s"].sum() * computing), evidence, advice
-    )
+    figures = {"device": worst["device"].iloc[0], "held_s": held_s, "share": case.share(held_s)}
+    figures |= {"clock_mhz": worst["sm_clock_mhz"].mean(), "most_mhz": worst["sm_clock_max_mhz"].max()}
+    if cause == _LOWERED:
+        figures |= {"limit_w": worst["power_limit_w"].median(), "default_w": worst["default_power_limit_w"].median()}
+    evidence, remedy = _THROTTLES[cause]
+    speedup = case.speedup(worst["lost_s"].sum() * computing)
+    return Finding("throttled", [evidence], [remedy], figures, speedup, int(worst["rank"].iloc[0]))

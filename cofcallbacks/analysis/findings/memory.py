@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from cofcallbacks.analysis.advice.sentences import Evidence, Remedy
 from cofcallbacks.analysis.findings.case import Case, Finding
-from cofcallbacks.analysis.memory import fullest_gpu, is_the_hosts, spreading_advice
-from cofcallbacks.analysis.wording import size
+from cofcallbacks.analysis.memory import fullest_gpu, is_the_hosts, spare_gpu
 from cofcallbacks.schema import GIB, MIB
 from cofcallbacks.schema.facts import MemoryFacts
 
@@ -34,24 +34,21 @@ def leak(case: Case) -> Finding | None:
     for rank, facts in case.rows.facts(MemoryFacts).items():
         own = resting[resting["rank"] == rank]
         # The resident size wanders with the allocator's moods, so it takes more points to convict.
-        for place, column, limit_bytes, points in (
-            ("Host" if is_the_hosts(facts.source) else "Device", "ma_bytes", facts.limit_bytes, 3),
-            ("Host", "rss_bytes", facts.host_limit_bytes, 6),
+        for on_host, column, limit_bytes, points in (
+            (is_the_hosts(facts.source), "ma_bytes", facts.limit_bytes, 3),
+            (True, "rss_bytes", facts.host_limit_bytes, 6),
         ):
             levels_bytes = own[column].to_numpy(float)
             if limit_bytes and (slope := _growth_bytes_per_step(own["step"].to_numpy(), levels_bytes, points)):
-                leaks.append((max(0.0, limit_bytes - levels_bytes[-1]) / slope, rank, place, slope, limit_bytes))
-                if place == "Host":
+                leaks.append((max(0.0, limit_bytes - levels_bytes[-1]) / slope, rank, on_host, slope, limit_bytes))
+                if on_host:
                     break
     if not leaks:
         return None
-    steps_left, rank, place, slope, limit_bytes = min(leaks)
-    evidence = (
-        f"{place} memory grows by {slope / MIB:.3g} MiB a step. "
-        f"At that rate the {size(limit_bytes)} last {steps_left:,.0f} more steps."
-    )
-    advice = "Look for a list, cache or metric that keeps something from every step. Keep loss.item(), not the loss."
-    return Finding("memory_leak", int(rank), None, evidence, advice)
+    steps_left, rank, on_host, slope, limit_bytes = min(leaks)
+    figures = {"step_mib": slope / MIB, "limit_bytes": limit_bytes, "steps_left": steps_left}
+    evidence = Evidence.HOST_LEAK if on_host else Evidence.DEVICE_LEAK
+    return Finding("memory_leak", [evidence], [Remedy.KEEP_LESS], figures, rank=rank)
 
 
 def pressure(case: Case) -> Finding | None:
@@ -60,20 +57,22 @@ def pressure(case: Case) -> Finding | None:
         return None
     limit_bytes, retries = memory["limit_bytes"], memory.get("allocator_retries", 0)
     unused_bytes = memory["mr_bytes"] - memory["mm_bytes"]
-    fragmented = "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or pad batches to fewer distinct shapes."
-    where = ""
     if gpu := fullest_gpu(memory):
-        peak_bytes, limit_bytes, where = gpu["peak_bytes"], gpu["limit_bytes"], f" on GPU {gpu['index']}"
-    if peak_bytes and peak_bytes >= max(GIB, 0.92 * limit_bytes):
-        share = peak_bytes / limit_bytes
-        evidence = f"The peak of {size(peak_bytes)}{where} is {share:.0%} of the {size(limit_bytes)} there are."
-        advice = spreading_advice(memory) + case.words.smaller_batches()
+        peak_bytes, limit_bytes = gpu["peak_bytes"], gpu["limit_bytes"]
+    remedies = [Remedy.DEFRAGMENT]
+    if peak_bytes and limit_bytes and peak_bytes >= max(GIB, 0.92 * limit_bytes):
+        spare = spare_gpu(memory)
+        evidence = Evidence.GPU_NEARLY_FULL if gpu else Evidence.NEARLY_FULL
+        remedies = [*([Remedy.SPREAD_OVER_GPUS] if spare else []), Remedy.SMALLER_BATCHES]
+        figures = {"peak_bytes": peak_bytes, "limit_bytes": limit_bytes, "share": peak_bytes / limit_bytes}
+        figures |= {"gpu": gpu["index"], **spare} if gpu else {}
     elif retries >= 3 and retries >= 0.001 * case.summary["steps"]:
-        evidence = f"The allocator ran out and emptied its cache {retries} times, waiting for the device each time."
-        advice = fragmented
+        evidence, figures = Evidence.RETRIES, {"retries": retries}
     elif not is_the_hosts(memory["source"]) and unused_bytes >= max(2 * GIB, 0.3 * memory["mr_bytes"]):
-        evidence = f"{size(unused_bytes)} of the {size(memory['mr_bytes'])} reserved were unused even at the peak."
-        advice = fragmented
+        evidence, figures = (
+            Evidence.UNUSED_RESERVE,
+            {"unused_bytes": unused_bytes, "reserved_bytes": memory["mr_bytes"]},
+        )
     else:
         return None
-    return Finding("memory_pressure", memory["rank"], None, evidence, advice)
+    return Finding("memory_pressure", [evidence], remedies, figures, rank=memory["rank"])

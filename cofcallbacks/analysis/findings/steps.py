@@ -3,9 +3,10 @@
 import numpy as np
 import pandas as pd
 
+from cofcallbacks.analysis.advice.sentences import Evidence, Remedy
+from cofcallbacks.analysis.advice.voice import Quoted
 from cofcallbacks.analysis.findings.case import LOST_LEAST_S, Case, Finding
-from cofcallbacks.analysis.wording import duration
-from cofcallbacks.schema import BACKWARD, FORWARD, FORWARD_BACKWARD, STEP_PHASES
+from cofcallbacks.schema import BACKWARD, DATA, FORWARD, FORWARD_BACKWARD, STEP_PHASES
 
 _TIMES = [f"{phase}_s" for phase in STEP_PHASES]
 
@@ -14,15 +15,15 @@ def _grown_phase(slow: pd.DataFrame, usual: pd.DataFrame) -> str:
     return str((slow[_TIMES].mean().fillna(0) - usual[_TIMES].median().fillna(0)).idxmax()).removesuffix("_s")
 
 
-def _stall_cause(case: Case, stalls: pd.DataFrame) -> tuple[str, str]:
-    half_s, phase = stalls["excess_s"].sum() / 2, _grown_phase(stalls, case.usual)
+def _stall_cause(stalls: pd.DataFrame, phase: str) -> tuple[Evidence, Remedy]:
+    half_s = stalls["excess_s"].sum() / 2
     if stalls["gc_s"].sum() > half_s:
-        return "garbage collection", "Call gc.freeze() once the model and the data are built, or keep fewer objects."
+        return Evidence.STALLS_IN_GC, Remedy.FREEZE_GC
     if stalls.loc[stalls["compiled"], "excess_s"].sum() > half_s:
-        return "a recompile", "Pad to a few fixed shapes, or compile with dynamic=True. TORCH_LOGS=recompiles says why."
-    if phase == "data" and stalls.loc[stalls["epoch_start"], "excess_s"].sum() > half_s:
-        return "the loader's restart", case.words.lasting_workers()
-    return f"the {phase} phase", f"Look at what {phase} does at those steps. `cof report` shows each one."
+        return Evidence.STALLS_IN_RECOMPILE, Remedy.FIXED_SHAPES
+    if phase == DATA and stalls.loc[stalls["epoch_start"], "excess_s"].sum() > half_s:
+        return Evidence.STALLS_IN_RESTART, Remedy.LASTING_WORKERS
+    return Evidence.STALLS_IN_PHASE, Remedy.LOOK_AT_STEPS
 
 
 def stall(case: Case) -> Finding | None:
@@ -31,12 +32,11 @@ def stall(case: Case) -> Finding | None:
     if lost_s < LOST_LEAST_S or lost_s < 0.05 * case.wall_s:
         return None
     worst = stalls.sort_values("excess_s").iloc[-1]
-    cause, advice = _stall_cause(case, stalls)
-    evidence = (
-        f"{len(stalls)} of {case.summary['steps']} steps lost {duration(lost_s)} in {cause}. Step {worst['step']} took "
-        f"{duration(worst['step_s'])}, against a usual {duration(worst['step_s'] - worst['excess_s'])}."
-    )
-    return Finding("stall", None, case.speedup(lost_s), evidence, advice)
+    phase = _grown_phase(stalls, case.usual)
+    evidence, remedy = _stall_cause(stalls, phase)
+    figures = {"stalls": len(stalls), "steps": case.summary["steps"], "lost_s": lost_s, "phase": phase}
+    figures |= {"step": int(worst["step"]), "step_s": worst["step_s"], "usual_s": worst["step_s"] - worst["excess_s"]}
+    return Finding("stall", [evidence], [remedy], figures, case.speedup(lost_s))
 
 
 def slowdown(case: Case) -> Finding | None:
@@ -57,9 +57,8 @@ def slowdown(case: Case) -> Finding | None:
         return None
     fifth = len(by_step) // 5
     phase = _grown_phase(by_step.tail(fifth), by_step.head(fifth))
-    evidence = f"A step grew from {duration(first_s)} to {duration(last_s)} over the run, most in {phase}."
-    advice = f"Look for something that {phase} walks through and that grows, such as a list or a graph that is kept."
-    return Finding("slowdown", None, case.speedup(lost_s), evidence, advice)
+    figures: Quoted = {"first_s": first_s, "last_s": last_s, "phase": phase}
+    return Finding("slowdown", [Evidence.STEP_GREW], [Remedy.LOOK_FOR_GROWTH], figures, case.speedup(lost_s))
 
 
 def padding(case: Case) -> Finding | None:
@@ -69,9 +68,5 @@ def padding(case: Case) -> Finding | None:
     lost_s = share * case.over_the_run_s(FORWARD, BACKWARD, FORWARD_BACKWARD)
     if not (share >= 0.3 and lost_s >= LOST_LEAST_S):
         return None
-    advice = case.words.pick(
-        "Pad each batch only to its longest sequence, batch sequences of like length, or pack them.",
-        "Pad in the collator, not to max_length, and group batches by length, or pack with DataCollatorWithFlattening.",
-    )
-    evidence = f"{share:.0%} of the tokens are padding: {padded - tokens:,.0f} of {padded:,.0f}."
-    return Finding("padding", None, case.speedup(lost_s), evidence, advice)
+    figures = {"share": share, "padding_tokens": padded - tokens, "padded_tokens": padded}
+    return Finding("padding", [Evidence.PADDING], [Remedy.PAD_LESS], figures, case.speedup(lost_s))
