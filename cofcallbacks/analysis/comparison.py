@@ -4,13 +4,14 @@ The time outside steps is judged for the same amount of work, so that runs of di
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TypedDict, cast
 
 import numpy as np
 
 from cofcallbacks.analysis.noise import Estimate, noise_between
 from cofcallbacks.analysis.outside_time import PhaseTime, for_same_work_s
 from cofcallbacks.analysis.run import Run
+from cofcallbacks.analysis.summary_types import LaterFailure, Spread, Summary, figure
 from cofcallbacks.analysis.wording import flat
 from cofcallbacks.errors import InputError
 from cofcallbacks.schema import STEP_PHASES
@@ -23,12 +24,64 @@ _NOISE_LEAST = 0.02
 _OUTSIDE_NOISE_S = 0.5
 
 
+class _StepsVerdict(TypedDict, total=False):
+    throughput_ratio: float
+    slowdown_pct: float
+    noise_pct: float | None
+    exceeds_noise: bool | None
+    phase: str | None
+    phase_share: float | None
+
+
+class _WholeVerdict(TypedDict, total=False):
+    overall_ratio: float | None
+    overall_slowdown_pct: float | None
+    outside_extra_s: float | None
+    outside_phase: str | None
+
+
+class ComparedRun(_StepsVerdict, _WholeVerdict):
+    """The first run has no verdicts."""
+
+    path: str
+    segment: int
+    segments: int
+    status: str
+    complete: bool
+    later_failure: LaterFailure | None
+    steps: int
+    wall_s: float | None
+    samples_per_s: float | None
+    tokens_per_s: float | None
+    step_s: Spread | None
+    phase_s: dict[str, Spread]
+    peak_memory_bytes: int | None
+    j_per_sample: float | None
+    outside_steps_s: dict[str, float] | None
+    flaw: str | None
+
+
+class Comparison(TypedDict):
+    judged_by: str
+    runs: list[ComparedRun]
+    differences: dict[str, list[object]]
+
+
+def _step_s(run: Run) -> float:
+    if run.summary["step_s"] is None:
+        raise InputError(f"{run.path} cannot be compared: {run.summary['unmeasured']['step_s']}.")
+    return run.summary["step_s"]["mean"]
+
+
+def _rate_per_s(run: Run, unit: str) -> float:
+    return figure(run.summary, f"{unit}_per_s") or 0.0
+
+
 def _unit(runs: Sequence[Run]) -> str:
     for run in runs:
-        if run.summary["step_s"] is None:
-            raise InputError(f"{run.path} cannot be compared: {run.summary['unmeasured']['step_s']}.")
+        _step_s(run)
     for unit in ("tokens", "samples"):
-        if all(run.summary[f"{unit}_per_s"] for run in runs):
+        if all(_rate_per_s(run, unit) for run in runs):
             return unit
     lacking = next(run for run in runs if not run.summary["samples_per_s"])
     reason = lacking.summary["unmeasured"].get("samples_per_s", "it counted no sample")
@@ -44,13 +97,13 @@ def _spread(run: Run, unit: str) -> Estimate:
 
 
 def _per_step(run: Run, unit: str) -> float:
-    return float(run.summary[f"{unit}_per_s"] * run.summary["step_s"]["mean"])
+    return _rate_per_s(run, unit) * _step_s(run)
 
 
 def _phase_costs_s(run: Run, unit: str) -> dict[str, float]:
     """Each phase's seconds for one token or sample."""
     phase_s, per_step = run.summary["phase_s"], _per_step(run, unit)
-    return {phase: phase_s.get(phase, {"mean": 0.0})["mean"] / per_step for phase in STEP_PHASES}
+    return {phase: phase_s[phase]["mean"] / per_step if phase in phase_s else 0.0 for phase in STEP_PHASES}
 
 
 def _outside_steps_s(run: Run) -> dict[str, float] | None:
@@ -65,11 +118,11 @@ def _steps_for_work_of(first: Run, run: Run, unit: str) -> float:
     return float(first.summary["steps"] * (1 if abs(ratio - 1) < _NOISE_LEAST else ratio))
 
 
-def _judge_whole(first: Run, run: Run, unit: str) -> dict[str, Any]:
+def _judge_whole(first: Run, run: Run, unit: str) -> _WholeVerdict:
     """Steps and the time outside them together, had `run` done the work of `first`."""
     before_s, after_s = _outside_steps_s(first), _outside_steps_s(run)
     if before_s is None or after_s is None:
-        return dict.fromkeys(("overall_ratio", "overall_slowdown_pct", "outside_extra_s", "outside_phase"))
+        return {"overall_ratio": None, "overall_slowdown_pct": None, "outside_extra_s": None, "outside_phase": None}
     work = _per_step(first, unit) * first.summary["steps"]
     steps = _steps_for_work_of(first, run, unit)
     extras_s = {
@@ -77,7 +130,7 @@ def _judge_whole(first: Run, run: Run, unit: str) -> dict[str, Any]:
         - before_s.get(phase, 0.0)
         for phase in before_s | after_s
     }
-    first_s, run_s = (work / each.summary[f"{unit}_per_s"] + sum(before_s.values()) for each in (first, run))
+    first_s, run_s = (work / _rate_per_s(each, unit) + sum(before_s.values()) for each in (first, run))
     extra_s = sum(extras_s.values())
     differs = abs(extra_s) > max(_OUTSIDE_NOISE_S, _NOISE_LEAST * first_s)
     ratio = first_s / (run_s + extra_s * differs)
@@ -89,8 +142,8 @@ def _judge_whole(first: Run, run: Run, unit: str) -> dict[str, Any]:
     }
 
 
-def _judge(first: Run, run: Run, unit: str) -> dict[str, Any]:
-    ratio = run.summary[f"{unit}_per_s"] / first.summary[f"{unit}_per_s"]
+def _judge(first: Run, run: Run, unit: str) -> _StepsVerdict:
+    ratio = _rate_per_s(run, unit) / _rate_per_s(first, unit)
     noise = noise_between(_spread(first, unit), _spread(run, unit))
     noise = None if noise is None else max(noise, _NOISE_LEAST)
     before_s, after_s = _phase_costs_s(first, unit), _phase_costs_s(run, unit)
@@ -124,37 +177,26 @@ def _flaw(run: Run) -> str | None:
     return f"has a later segment, {unfinished}, without an ending" if unfinished else None
 
 
-def _facts(summary: dict[str, Any]) -> dict[str, Any]:
-    job = {name: summary[name] for name in ("framework", "ranks")}
+def _facts(summary: Summary) -> dict[str, object]:
+    job = {"framework": summary["framework"], "ranks": summary["ranks"]}
     return {**summary["settings"], **job, **flat(summary["environment"])}
 
 
-def compare(runs: Sequence[Run]) -> dict[str, Any]:
-    unit = _unit(runs)
+def _compared(run: Run) -> ComparedRun:
+    kept = {key: value for key, value in run.summary.items() if key in ComparedRun.__required_keys__}
+    own = {"outside_steps_s": _outside_steps_s(run), "flaw": _flaw(run)}
+    return cast(ComparedRun, {"path": str(run.path), **kept, **own})
+
+
+def compare(runs: Sequence[Run]) -> Comparison:
+    first, unit = runs[0], _unit(runs)
     facts = [_facts(run.summary) for run in runs]
     values = {name: [each.get(name) for each in facts] for known in facts for name in known}
-    kept = (
-        "segment",
-        "segments",
-        "status",
-        "complete",
-        "later_failure",
-        "steps",
-        "wall_s",
-        "samples_per_s",
-        "tokens_per_s",
-        "step_s",
-        "phase_s",
-        "peak_memory_bytes",
-        "j_per_sample",
-    )
+    judged: list[ComparedRun] = [
+        {**_compared(run), **_judge(first, run, unit), **_judge_whole(first, run, unit)} for run in runs[1:]
+    ]
     return {
         "judged_by": f"{unit}_per_s",
-        "runs": [
-            {"path": str(run.path), **{key: run.summary[key] for key in kept}}
-            | {"outside_steps_s": _outside_steps_s(run), "flaw": _flaw(run)}
-            | (_judge(runs[0], run, unit) | _judge_whole(runs[0], run, unit) if index else {})
-            for index, run in enumerate(runs)
-        ],
+        "runs": [_compared(first), *judged],
         "differences": {name: each for name, each in values.items() if any(value != each[0] for value in each)},
     }

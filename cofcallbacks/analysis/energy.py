@@ -1,13 +1,13 @@
 """The summary's energy figures."""
 
-from typing import Any
-
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike, NDArray
 
 from cofcallbacks.analysis.figures import Figures
 from cofcallbacks.analysis.gaps import INCOMPLETE, Gaps
 from cofcallbacks.analysis.rows import Rows
+from cofcallbacks.analysis.summary_types import EnergyDevice
 from cofcallbacks.analysis.timing import NO_STEADY_STEPS, total
 from cofcallbacks.schema.facts import EnergyFacts
 from cofcallbacks.schema.status import RankStatus
@@ -19,7 +19,7 @@ _DISAGREEMENT = 0.2
 _J_PER_KWH = 3.6e6
 
 
-def _between_j(windows: pd.DataFrame, starts_s: Any, durations_s: Any) -> Any:
+def _between_j(windows: pd.DataFrame, starts_s: ArrayLike, durations_s: ArrayLike) -> NDArray[np.float64]:
     """The energy in each interval, taking the power as even within a window."""
     window_starts_s = windows["start_s"].to_numpy(float)
     after_j = windows["energy_j"].to_numpy(float).cumsum()
@@ -27,14 +27,14 @@ def _between_j(windows: pd.DataFrame, starts_s: Any, durations_s: Any) -> Any:
     totals_j = np.column_stack([after_j - windows["energy_j"].to_numpy(float), after_j]).ravel()
     starts_s = np.asarray(starts_s, float)
     ends_s = starts_s + np.asarray(durations_s, float)
-    return np.interp(ends_s, edges_s, totals_j) - np.interp(starts_s, edges_s, totals_j)
+    return np.asarray(np.interp(ends_s, edges_s, totals_j) - np.interp(starts_s, edges_s, totals_j))
 
 
-def _describe(device: str, windows: pd.DataFrame, status: RankStatus | None) -> dict[str, Any]:
+def _describe(device: str, windows: pd.DataFrame, status: RankStatus | None) -> EnergyDevice:
     covered_s = float(windows["duration_s"].sum())
     # A running rank's last window is still open.
     slack_s = 2.0 if status and status.status == "unfinished" else 0.25
-    described = {
+    described: EnergyDevice = {
         "device": device,
         "kind": windows["kind"].iloc[0],
         "method": windows["method"].iloc[0],

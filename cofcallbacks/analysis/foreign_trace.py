@@ -1,17 +1,18 @@
 """The summary of a trace file that somebody else made."""
 
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import pandas as pd
 
 from cofcallbacks.analysis.captured import collective_totals, top_kernels, top_ops
+from cofcallbacks.analysis.summary_types import GpuActivity, TraceSummary
 from cofcallbacks.errors import InputError, describe
 from cofcallbacks.traces.file import read_trace
 from cofcallbacks.traces.tables import collective_rows, gpu_activity, kernel_rows, op_rows
 
 
-def summarise_trace(path: Path) -> dict[str, Any]:
+def summarise_trace(path: Path) -> TraceSummary:
     trace = read_trace(path)
     try:
         gpu, ops, kernels, collectives = gpu_activity(trace), op_rows(trace), kernel_rows(trace), collective_rows(trace)
@@ -32,7 +33,7 @@ def summarise_trace(path: Path) -> dict[str, Any]:
         "rank": trace.rank,
         "kernels": len(kernels),
         "comm_kernels": sum(kernel["kind"] == "comm" for kernel in kernels),
-        "gpu": gpu,
+        "gpu": cast(GpuActivity | None, gpu),
         "captured": {name: digest(pd.DataFrame(rows)) for name, (digest, rows) in digests.items() if rows},
         "findings": [],
         "unmeasured": unmeasured,

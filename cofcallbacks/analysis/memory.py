@@ -1,12 +1,11 @@
 """The summary's memory figures."""
 
-from typing import Any
-
 from msgspec.structs import asdict
 
 from cofcallbacks.analysis.figures import Figures
 from cofcallbacks.analysis.gaps import INCOMPLETE
 from cofcallbacks.analysis.rows import Rows
+from cofcallbacks.analysis.summary_types import GpuPeak, Memory
 from cofcallbacks.schema.facts import MemoryFacts
 from cofcallbacks.schema.status import RECORDING
 
@@ -18,20 +17,20 @@ def is_the_hosts(source: str | None) -> bool:
     return source in ("mallinfo2", "rss")
 
 
-def _known_gpus(memory: dict[str, Any]) -> list[dict[str, Any]]:
+def _known_gpus(memory: Memory) -> list[GpuPeak]:
     return [gpu for gpu in memory.get("devices", ()) if gpu["peak_bytes"] and gpu["limit_bytes"]]
 
 
-def _fill(gpu: dict[str, Any]) -> float:
-    return float(gpu["peak_bytes"] / gpu["limit_bytes"])
+def _fill(gpu: GpuPeak) -> float:
+    return gpu["peak_bytes"] / gpu["limit_bytes"]
 
 
-def fullest_gpu(memory: dict[str, Any]) -> dict[str, Any] | None:
+def fullest_gpu(memory: Memory) -> GpuPeak | None:
     """Where one process uses several GPUs, its other figures are sums, but it is one GPU that runs out."""
     return max(_known_gpus(memory), key=_fill, default=None)
 
 
-def spare_gpu(memory: dict[str, Any]) -> dict[str, float]:
+def spare_gpu(memory: Memory) -> dict[str, float]:
     """The figures of the emptiest GPU. None at all where the GPUs are about equally full."""
     gpus = sorted(_known_gpus(memory), key=_fill)
     if not gpus or _fill(gpus[0]) > 0.7 * _fill(gpus[-1]):
@@ -61,7 +60,7 @@ def add_memory(rows: Rows, figures: Figures, failed_rank: int | None) -> None:
 
     rank = failed_rank if failed_rank in by_rank else worst
     facts, own = by_rank[rank], samples[samples["rank"] == rank]
-    last: Any = (own if len(own) else samples).iloc[-1]
+    last = (own if len(own) else samples).iloc[-1]
     figures.values["memory"] = {
         "rank": rank,
         **{name: int(last[name]) for name in ("ma_bytes", "mm_bytes", "mr_bytes", "rss_bytes")},

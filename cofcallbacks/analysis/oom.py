@@ -1,21 +1,20 @@
 """What to do about an out-of-memory error, given what filled the memory."""
 
-from typing import Any
-
 from cofcallbacks.analysis.advice.sentences import Evidence, Remedy, Sentence
 from cofcallbacks.analysis.advice.voice import Quoted, Voice
 from cofcallbacks.analysis.memory import SPLIT, fullest_gpu, is_the_hosts, spare_gpu
+from cofcallbacks.analysis.summary_types import Memory, figure
 from cofcallbacks.schema import BACKWARD, FORWARD, FORWARD_BACKWARD, GIB, OPTIMIZER, PREDICT, TEST, VALIDATION
 
 _Diagnosis = tuple[list[Sentence], Quoted]
 
 
-def oom_advice(memory: dict[str, Any] | None, phase: str | None, voice: Voice) -> str:
+def oom_advice(memory: Memory | None, phase: str | None, voice: Voice) -> str:
     (where, gpus), (cause, figures) = _where(memory), _cause(memory, phase)
     return voice.say([*where, *cause], {**gpus, **figures})
 
 
-def _where(memory: dict[str, Any] | None) -> _Diagnosis:
+def _where(memory: Memory | None) -> _Diagnosis:
     if memory is None or (gpu := fullest_gpu(memory)) is None:
         return [], {}
     spare = spare_gpu(memory)
@@ -23,12 +22,12 @@ def _where(memory: dict[str, Any] | None) -> _Diagnosis:
     return [Evidence.FULLEST_GPU, *([Remedy.SPREAD_OVER_GPUS] if spare else [])], figures
 
 
-def _cause(memory: dict[str, Any] | None, phase: str | None) -> _Diagnosis:
+def _cause(memory: Memory | None, phase: str | None) -> _Diagnosis:
     if phase in (VALIDATION, TEST, PREDICT):
         return [Evidence.RAN_OUT_IN_PHASE, Remedy.SMALLER_EVALUATION], {"phase": phase}
     if memory is None:
         return [Remedy.SMALLER_BATCHES, Remedy.MEASURE_MEMORY], {}
-    sizes = {part: memory[f"{part}_bytes"] or 0 for part in SPLIT}
+    sizes = {part: figure(memory, f"{part}_bytes") or 0 for part in SPLIT}
     limit_bytes, reserved_bytes = memory["limit_bytes"] or 0, memory["mr_bytes"]
     unused_bytes, state_bytes = reserved_bytes - memory["ma_bytes"], sum(sizes.values()) - sizes["activations"]
     if gpu := fullest_gpu(memory):  # The sums say only how much of each can be on this GPU at most.

@@ -2,15 +2,13 @@
 
 import re
 import time
-from typing import Any
 
+from cofcallbacks.analysis.summary_types import Failure, LaterFailure
 from cofcallbacks.analysis.wording import some
 from cofcallbacks.schema import STATUSES
 from cofcallbacks.schema.status import RECORDING
 from cofcallbacks.store import paths
 from cofcallbacks.store.reader import Segment, read_segment
-
-Failure = dict[str, Any]
 
 # How gloo, NCCL and the group's store say that another rank is gone. A user's own connection can be reset too.
 _PEER_IS_GONE = re.compile(
@@ -56,11 +54,16 @@ def _first_silent(segment: Segment, before_s: float = float("inf")) -> list[int]
 
 def _silent_failure(segment: Segment, suspects: list[int], error: str) -> Failure:
     """Where the suspects last stood. Of several, none is named."""
-    place = {"rank": suspects[0] if len(suspects) == 1 else None}
-    for key in ("step", "phase"):
-        values = {getattr(segment.statuses.get(rank), key, None) for rank in suspects}
-        place[key] = values.pop() if len(values) == 1 else None
-    return {**place, "error": error, "traceback": None}
+    statuses = [segment.statuses.get(rank) for rank in suspects]
+    steps = {status.step if status else None for status in statuses}
+    phases = {status.phase if status else None for status in statuses}
+    return {
+        "rank": suspects[0] if len(suspects) == 1 else None,
+        "step": steps.pop() if len(steps) == 1 else None,
+        "phase": phases.pop() if len(phases) == 1 else None,
+        "error": error,
+        "traceback": None,
+    }
 
 
 def _blame_a_silent_rank(segment: Segment, witness: int, seen: str, suspects: list[int]) -> Failure:
@@ -90,7 +93,8 @@ def failure_of(segment: Segment) -> Failure | None:
             witness, before_s = first, times_s[first] - flush_interval_s(segment) - _CLOCKS_DIFFER_S
         if suspects := _first_silent(segment, before_s) or (segment.missing_ranks if cut_off else []):
             return _blame_a_silent_rank(segment, witness, failures[witness].error, suspects)
-    return {"rank": first, **{key: getattr(failures[first], key) for key in ("step", "phase", "error", "traceback")}}
+    cause = failures[first]
+    return {"rank": first, "step": cause.step, "phase": cause.phase, "error": cause.error, "traceback": cause.traceback}
 
 
 def _death_of(segment: Segment) -> Failure | None:
@@ -101,15 +105,15 @@ def _death_of(segment: Segment) -> Failure | None:
     return _silent_failure(segment, _first_silent(segment), f"It {_NO_LAST_WORD}")
 
 
-def later_outcomes(segment: Segment) -> dict[str, Any]:
+def later_outcomes(segment: Segment) -> tuple[LaterFailure | None, int | None]:
     """The latest segment after this one that failed, and the latest that has not ended as far as we know."""
     record, unfinished = segment.path.parent, None
     for number in reversed([number for number in paths.segment_numbers(record) if number > segment.number]):
         later = read_segment(record, number)
         status = status_of(later)
         if status != "completed" and (failure := failure_of(later) or _death_of(later)):
-            about = {"segment": number, "stage": later.manifest.stage if later.manifest else None, "status": status}
-            return {"later_failure": about | failure, "later_unfinished": unfinished}
+            stage = later.manifest.stage if later.manifest else None
+            return {"segment": number, "stage": stage, "status": status, **failure}, unfinished
         if status == "unfinished":
             unfinished = unfinished or number
-    return {"later_failure": None, "later_unfinished": unfinished}
+    return None, unfinished

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from cofcallbacks.analysis.noise import Estimate, noise_between
+from cofcallbacks.schema.sweep import Metric
 
 SPEEDS = ("samples_per_s", "tokens_per_s", "mfu")
 FIGURES = ("step_s", *SPEEDS, "peak_memory_bytes", "energy_j", "j_per_sample", "j_per_token", "power_w", "wall_s")
@@ -20,7 +21,7 @@ class Candidate:
     has_failed: bool
     # Of the completed repeats: our figures, and what the script logged.
     figures: list[dict[str, float | None]]
-    logged: list[dict[str, Any]]
+    logged: list[dict[str, float]]
     rank: int | None = None
     tie: bool = False
     pareto: bool = False
@@ -48,7 +49,7 @@ def is_ours(name: str) -> bool:
     return name in (*FIGURES, "duration_s")
 
 
-def maximizes(metric: dict[str, Any]) -> bool:
+def maximizes(metric: Metric) -> bool:
     return bool(metric["goal"] == "maximize" if metric["goal"] else metric["name"] in SPEEDS)
 
 
@@ -87,7 +88,7 @@ def _mark_pareto(candidates: Sequence[Candidate]) -> None:
             candidate.pareto = True
 
 
-def rank(candidates: Sequence[Candidate], metric: dict[str, Any]) -> list[Candidate]:
+def rank(candidates: Sequence[Candidate], metric: Metric) -> list[Candidate]:
     """Best first. A configuration that failed even once follows all that never did, and gets no rank."""
     name, sign = metric["name"], -1 if maximizes(metric) else 1
 

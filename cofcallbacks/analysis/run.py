@@ -3,12 +3,12 @@
 import os
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 
 from cofcallbacks.analysis.rows import Rows, read_table
 from cofcallbacks.analysis.summary import summarise
+from cofcallbacks.analysis.summary_types import Summary
 from cofcallbacks.errors import InputError
 from cofcallbacks.store import paths
 from cofcallbacks.store.reader import Segment, main_segment, read_segment
@@ -37,7 +37,7 @@ class Run:
         return [read_segment(self.path, number) for number in self._numbers] if self._all else [self.rows.segment]
 
     @cached_property
-    def summary(self) -> dict[str, Any]:
+    def summary(self) -> Summary:
         """Always of one segment: with `all`, of the last that trained."""
         return summarise(self.rows, len(self._numbers))
 

@@ -1,7 +1,5 @@
 """The series that the page draws, thinned so that a long run stays light and keeps its spikes."""
 
-from typing import Any
-
 import numpy as np
 import pandas as pd
 
@@ -11,7 +9,7 @@ from cofcallbacks.schema import STEP_PHASES
 POINTS_MOST = 600
 
 
-def _buckets(x: Any) -> Any:
+def _buckets(x: "pd.Series[int]") -> "pd.Series[int]":
     """Each value's bucket: itself where there are few, else the first value of one of POINTS_MOST equal stretches."""
     width = max(1, -(-(int(x.max()) - int(x.min()) + 1) // POINTS_MOST))
     return x - (x - x.min()) % width

@@ -1,6 +1,6 @@
 """Puts a segment's summary together. docs/summary.md lists its keys."""
 
-from typing import Any
+from typing import Any, cast
 
 from msgspec.structs import asdict
 
@@ -15,16 +15,18 @@ from cofcallbacks.analysis.oom import oom_advice
 from cofcallbacks.analysis.outcome import failure_of, later_outcomes, status_of
 from cofcallbacks.analysis.progress import is_making_progress
 from cofcallbacks.analysis.rows import Rows
+from cofcallbacks.analysis.summary_types import Summary
 from cofcallbacks.analysis.timing import add_timing
-from cofcallbacks.schema.status import RECORD, LauncherStatus
+from cofcallbacks.schema.status import RECORD, LauncherStatus, Setting
 
 
-def summarise(rows: Rows, segments: int, with_findings: bool = True) -> dict[str, Any]:
+def summarise(rows: Rows, segments: int, with_findings: bool = True) -> Summary:
     segment, figures = rows.segment, Figures()
     manifest, failure = rows.manifest, failure_of(segment)
     statuses = list(segment.statuses.values())
     making_progress = is_making_progress(rows)
     gaps = find_gaps(rows)
+    later_failure, later_unfinished = later_outcomes(segment)
     figures.values |= {
         "format": manifest.format,
         "segments": segments,
@@ -39,7 +41,8 @@ def summarise(rows: Rows, segments: int, with_findings: bool = True) -> dict[str
         "complete": not gaps.reasons,
         "making_progress": making_progress,
         "failure": failure,
-        **later_outcomes(segment),
+        "later_failure": later_failure,
+        "later_unfinished": later_unfinished,
     }
     if gaps.reasons:
         figures.unmeasured["rows"] = gaps.reason
@@ -47,7 +50,7 @@ def summarise(rows: Rows, segments: int, with_findings: bool = True) -> dict[str
     add_memory(rows, figures, failure["rank"] if failure else None)
     add_energy(rows, gaps, figures)
     add_captured(rows, gaps, figures)
-    summary = figures.values
+    summary = cast(Summary, figures.values)
     summary["metrics"] = _finite(next((status.metrics for status in statuses if status.metrics), {}))
     summary["settings"] = _finite(next((status.settings for status in statuses if status.settings), {}))
     summary["environment"] = manifest.environment
@@ -69,6 +72,6 @@ def _launcher(status: LauncherStatus) -> dict[str, Any]:
     return {name: value for name, value in asdict(status).items() if value or name not in ("unmeasured", "parsed")}
 
 
-def _finite(values: dict[str, Any]) -> dict[str, Any]:
+def _finite(values: dict[str, Setting]) -> dict[str, Setting]:
     """JSON has no NaN, and a loss that diverged is worth seeing."""
     return {name: str(v) if isinstance(v, float) and v - v != 0 else v for name, v in values.items()}

@@ -1,7 +1,5 @@
 """The summary's times, counts and rates."""
 
-from typing import Any
-
 import numpy as np
 import pandas as pd
 from msgspec.structs import asdict
@@ -9,6 +7,7 @@ from msgspec.structs import asdict
 from cofcallbacks.analysis.figures import Figures
 from cofcallbacks.analysis.gaps import INCOMPLETE, Gaps
 from cofcallbacks.analysis.rows import Rows
+from cofcallbacks.analysis.summary_types import Spread
 from cofcallbacks.schema import BACKWARD, FORWARD, FORWARD_BACKWARD, H2D, OTHER, PHASES, STEP_PHASES
 from cofcallbacks.schema.facts import FlopsFacts
 from cofcallbacks.schema.status import COUNTING, RECORDING
@@ -48,7 +47,7 @@ def phase_totals_s(rows: Rows) -> dict[str, float]:
     return {phase: totals_s[phase] / ranks for phase in PHASES if phase in totals_s}
 
 
-def spread_s(times_s: "pd.Series[float]") -> dict[str, float]:
+def spread_s(times_s: "pd.Series[float]") -> Spread:
     p50, p95 = np.percentile(times_s, [50, 95])
     return {"mean": float(times_s.mean()), "p50": float(p50), "p95": float(p95), "max": float(times_s.max())}
 
@@ -84,7 +83,7 @@ def _add_phases(rows: Rows, figures: Figures) -> None:
     if not totals_s and launcher_s is not None:
         totals_s = {OTHER: launcher_s}
     figures.put("wall_s", sum(totals_s.values()) if totals_s else None, "the run ended before it wrote anything")
-    time_s: dict[str, Any] = {phase: totals_s.get(phase, 0.0) for phase in PHASES}
+    time_s: dict[str, float | None] = {phase: totals_s.get(phase, 0.0) for phase in PHASES}
     unknown: dict[str, str] = {}
     if FORWARD_BACKWARD not in totals_s:
         del time_s[FORWARD_BACKWARD]

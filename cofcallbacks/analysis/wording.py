@@ -1,6 +1,6 @@
 """Quantities as people read them."""
 
-from typing import Any
+from collections.abc import Mapping
 
 from cofcallbacks.schema import GIB, KIB, MIB
 
@@ -30,9 +30,9 @@ def some(texts: list[str], separator: str, most: int = 4) -> str:
     return separator.join([*texts[:most], *more])
 
 
-def flat(facts: dict[str, Any]) -> dict[str, Any]:
+def flat(facts: Mapping[str, object]) -> dict[str, object]:
     """An environment's groups as single entries, and its command as one text."""
-    entries: dict[str, Any] = {}
+    entries: dict[str, object] = {}
     for name, value in facts.items():
         entries |= value if isinstance(value, dict) else {name: " ".join(value) if isinstance(value, list) else value}
     return entries

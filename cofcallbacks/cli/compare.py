@@ -41,7 +41,7 @@ def compare(
     broken = [f"{label(run)} {run['flaw']}" for run in result["runs"] if run["flaw"]]
     slow = []
     for run in result["runs"][1:]:
-        overall_pct = run["overall_slowdown_pct"] if run["outside_phase"] else -math.inf
+        overall_pct = (run["overall_slowdown_pct"] or 0.0) if run["outside_phase"] else -math.inf
         slowdown_pct, where = max((run["slowdown_pct"], "in its steps"), (overall_pct, "overall"))
         if slowdown_pct > max_slowdown:
             slow.append(f"{label(run)} is {slowdown_pct:.1f}% slower {where}, and the limit is {max_slowdown:g}%")

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -33,5 +33,5 @@ def path_and_segment(path: Path, segment: str | None) -> tuple[Path, SegmentChoi
     return split_segment(path, segment_choice(segment))
 
 
-def print_json(value: Any) -> None:
+def print_json(value: object) -> None:
     print(json.dumps(value, indent=2, default=str))

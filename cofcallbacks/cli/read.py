@@ -22,11 +22,8 @@ def read(
     path, choice = path_and_segment(path, segment)
     if choice == "all":
         raise InputError("A summary is of one segment. Give its number; `all` is for `cof sql` and `cof export`.")
-    run = None if path.is_file() else load_run(path, choice)
-    summary = run.summary if run else summarise_trace(path)
-    if as_json:
-        print_json(summary)
-    elif run:
-        print_summary(console(), summary, run.path)
-    else:
-        print_trace_summary(console(), summary)
+    if path.is_file():
+        trace = summarise_trace(path)
+        return print_json(trace) if as_json else print_trace_summary(console(), trace)
+    run = load_run(path, choice)
+    return print_json(run.summary) if as_json else print_summary(console(), run.summary, run.path)

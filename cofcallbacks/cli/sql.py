@@ -1,6 +1,6 @@
 import decimal
 import math
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -34,13 +34,13 @@ def sql(
         out.print(f"... and {len(rows) - _ROWS_PRINTED:,} more rows. --json prints them all.")
 
 
-def _for_json(value: Any) -> Any:
+def _for_json(value: object) -> object:
     if isinstance(value, float | decimal.Decimal):
         return float(value) if math.isfinite(value) else None
     return value
 
 
-def _for_people(value: Any) -> str:
+def _for_people(value: object) -> str:
     if isinstance(value, float):
         return f"{value:.6g}" if abs(value) < 1e6 else f"{value:.3f}"
     return "-" if value is None else str(value)

@@ -6,21 +6,27 @@ from typing import Any
 
 from rich.console import Console
 
+from cofcallbacks.analysis.comparison import ComparedRun, Comparison
+from cofcallbacks.analysis.summary_types import Spread
 from cofcallbacks.analysis.wording import duration, number, size
 from cofcallbacks.report.content import Listing
 from cofcallbacks.report.terminal import plain, print_facts, print_listing
 from cofcallbacks.schema import PHASES, STEP_PHASES
 
 
-def label(run: dict[str, Any]) -> str:
+def label(run: ComparedRun) -> str:
     return f"{run['path']}:{run['segment']}" if run["segments"] > 1 else str(run["path"])
+
+
+def _mean(spread: Spread) -> str:
+    return duration(spread["mean"])
 
 
 def _change(ratio: float) -> str:
     return f"{1 - ratio:.1%} slower than A" if ratio < 1 else f"{ratio - 1:.1%} faster than A"
 
 
-def _steps_verdict(run: dict[str, Any], unit: str) -> str:
+def _steps_verdict(run: ComparedRun, unit: str) -> str:
     change = _change(run["throughput_ratio"])
     if run["exceeds_noise"] is False:
         return f"no different from A: {change} in {unit}, within the noise of {run['noise_pct']:.1f}%."
@@ -29,15 +35,15 @@ def _steps_verdict(run: dict[str, Any], unit: str) -> str:
         if run["exceeds_noise"]
         else "from too few steps to know the noise"
     )
-    cause = f" The {run['phase']} phase explains {min(1, run['phase_share']):.0%} of it." if run["phase"] else ""
+    cause = f" The {run['phase']} phase explains {min(1, run['phase_share'] or 0):.0%} of it." if run["phase"] else ""
     return f"{change} in {unit}, {noise}.{cause}"
 
 
-def _verdict(run: dict[str, Any], unit: str) -> str:
+def _verdict(run: ComparedRun, unit: str) -> str:
     steps = _steps_verdict(run, unit)
     if run["overall_ratio"] is None:
         return f"known only in part. The steps that can be read are {steps}"
-    if run["outside_phase"] is None:
+    if run["outside_phase"] is None or run["outside_extra_s"] is None:
         return steps
     extra = f"{duration(abs(run['outside_extra_s']))} {'more' if run['outside_extra_s'] > 0 else 'less'}"
     if run["exceeds_noise"] is False:
@@ -48,7 +54,7 @@ def _verdict(run: dict[str, Any], unit: str) -> str:
     )
 
 
-def print_comparison(out: Console, comparison: dict[str, Any]) -> None:
+def print_comparison(out: Console, comparison: Comparison) -> None:
     runs = comparison["runs"]
     names = [string.ascii_uppercase[index] if index < 26 else str(index + 1) for index in range(len(runs))]
     print_facts(out, zip(names, map(label, runs), strict=True))
@@ -57,7 +63,7 @@ def print_comparison(out: Console, comparison: dict[str, Any]) -> None:
         return [name, *("-" if value is None else show(value) for value in values)]
 
     def figure(name: str, key: str, show: Callable[[Any], str]) -> list[str]:
-        return row(name, [run[key] for run in runs], show)
+        return row(name, [run.get(key) for run in runs], show)
 
     outside_s = [run["outside_steps_s"] or {} for run in runs]
     rows = [
@@ -66,8 +72,8 @@ def print_comparison(out: Console, comparison: dict[str, Any]) -> None:
         figure("wall time", "wall_s", duration),
         figure("samples/s", "samples_per_s", number),
         figure("tokens/s", "tokens_per_s", number),
-        figure("mean step", "step_s", lambda step_s: duration(step_s["mean"])),
-        *(row(f"  {p}", [run["phase_s"].get(p, {}).get("mean") for run in runs], duration) for p in STEP_PHASES),
+        figure("mean step", "step_s", _mean),
+        *(row(f"  {phase}", [run["phase_s"].get(phase) for run in runs], _mean) for phase in STEP_PHASES),
         figure("outside steps", "outside_steps_s", lambda totals_s: duration(sum(totals_s.values()))),
         *(row(f"  {phase}", [totals_s.get(phase) for totals_s in outside_s], duration) for phase in PHASES),
         figure("peak memory", "peak_memory_bytes", size),

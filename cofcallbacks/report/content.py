@@ -1,15 +1,13 @@
 """A summary as labelled text, the same for the terminal and the page."""
 
 import re
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from cofcallbacks.analysis.memory import SPLIT, fullest_gpu, is_the_hosts
+from cofcallbacks.analysis.summary_types import Digest, Failure, GpuActivity, Memory, Summary, WordedFinding, figure
 from cofcallbacks.analysis.wording import duration, number, size
 from cofcallbacks.schema.status import COUNTING, DEVICE_CLOCK, LOGGER, RECORD
 
-Summary = dict[str, Any]
-
-_PLACE_WORDS = (("at step", "step"), ("in", "phase"))
 _PARTS = {
     RECORD: "the run record",
     COUNTING: "counting samples and tokens",
@@ -27,6 +25,15 @@ class Listing(NamedTuple):
     title: str
     header: list[str]
     rows: list[list[str]]
+
+
+class PlacedFailure(NamedTuple):
+    """`place` says in words where the run failed."""
+
+    place: str
+    error: str
+    traceback: str | None
+    advice: str | None
 
 
 def is_numeric(table: Listing, column: int) -> bool:
@@ -53,24 +60,28 @@ def headline(summary: Summary) -> str:
     return ", ".join(parts)
 
 
-def _failure_place(failure: dict[str, Any], status: str) -> str:
+def _failure_place(failure: Failure, status: str) -> str:
     verb = {"oom": "out of memory", "interrupted": "interrupted"}.get(status, "failed")
-    where = [f"{word} {failure[key]}" for word, key in _PLACE_WORDS if failure[key] is not None]
+    where = [
+        f"{word} {place}"
+        for word, place in (("at step", failure["step"]), ("in", failure["phase"]))
+        if place is not None
+    ]
     if where and failure["traceback"] is None:  # It was killed, and this is where it stood when it last wrote.
         where[0] = f"last seen {where[0]}"
     return ", ".join([verb if failure["rank"] is None else f"{verb} on rank {failure['rank']}", *where])
 
 
-def failures(summary: Summary) -> list[dict[str, Any]]:
-    """The latest first, each with its `place` in words."""
-    found = []
+def failures(summary: Summary) -> list[PlacedFailure]:
+    """The latest first."""
+    found: list[tuple[str, Failure]] = []
     if later := summary["later_failure"]:
         stage = f" ({later['stage']})" if later["stage"] else ""
         place = f"Later, in segment {later['segment']}{stage}: {_failure_place(later, later['status'])}"
-        found.append({**later, "place": place})
+        found.append((place, later))
     if failure := summary["failure"]:
-        found.append({**failure, "place": _failure_place(failure, summary["status"]).capitalize()})
-    return found
+        found.append((_failure_place(failure, summary["status"]).capitalize(), failure))
+    return [PlacedFailure(place, each["error"], each["traceback"], each.get("advice")) for place, each in found]
 
 
 def later_note(summary: Summary) -> str | None:
@@ -95,7 +106,7 @@ def phases(summary: Summary) -> Listing:
     for phase, total_s in summary["time_s"].items():
         spread = summary["phase_s"].get(phase)
         per_step = [duration(spread["p50"]), duration(spread["p95"])] if spread else ["", ""]
-        if total_s:
+        if total_s and summary["wall_s"]:
             rows.append([phase, duration(total_s), f"{total_s / summary['wall_s']:.1%}", *per_step])
         elif total_s is None and spread:
             rows.append([phase, "-", "-", *per_step])
@@ -104,14 +115,13 @@ def phases(summary: Summary) -> Listing:
     return Listing("Time", ["phase", "total", "share", "p50", "p95"], rows)
 
 
-def _memory_facts(summary: Summary) -> list[tuple[str, str]]:
-    memory, peak_bytes = summary["memory"], summary["peak_memory_bytes"]
-    text = ", ".join(f"{name.upper()} {size(memory[f'{name}_bytes'])}" for name in ("ma", "mm", "mr"))
+def _memory_facts(memory: Memory, peak_bytes: int | None) -> list[tuple[str, str]]:
+    text = f"MA {size(memory['ma_bytes'])}, MM {size(memory['mm_bytes'])}, MR {size(memory['mr_bytes'])}"
     if peak_bytes and is_the_hosts(memory["source"]):
         text += f"; peak resident {size(peak_bytes)}"
     if memory["peak_phase"]:
         text += f"; peak set in {memory['peak_phase']} at step {memory['peak_step']}"
-    split = [f"{part} {size(count)}" for part in SPLIT if (count := memory[f"{part}_bytes"]) is not None]
+    split = [f"{part} {size(count)}" for part in SPLIT if (count := figure(memory, f"{part}_bytes")) is not None]
     snapshot = [("snapshot", memory["snapshot"])] if "snapshot" in memory else []
     if gpu := fullest_gpu(memory):
         fill = f"GPU {gpu['index']} peaked at {size(gpu['peak_bytes'])} of its {size(gpu['limit_bytes'])}"
@@ -121,7 +131,8 @@ def _memory_facts(summary: Summary) -> list[tuple[str, str]]:
 
 def _energy_fact(summary: Summary) -> str:
     units = {"energy_j": "J", "power_w": "W", "j_per_sample": "J/sample", "j_per_token": "J/token", "co2_g": "g CO2"}
-    figures = ", ".join(f"{number(summary[key])} {unit}" for key, unit in units.items() if summary[key] is not None)
+    known = {unit: value for key, unit in units.items() if (value := figure(summary, key)) is not None}
+    figures = ", ".join(f"{number(value)} {unit}" for unit, value in known.items())
     names = [
         device["device"]
         + (" (shared)" if device["shared"] else "")
@@ -131,28 +142,30 @@ def _energy_fact(summary: Summary) -> str:
     return f"{figures}; over {', '.join(names) if len(names) <= 4 else plural(len(names), 'device')}"
 
 
-def gpu_fact(gpu: dict[str, Any]) -> str:
-    text = ", ".join(f"{name} {duration(gpu[f'{name}_s'])}" for name in ("span", "idle", "compute", "comm"))
+def gpu_fact(gpu: GpuActivity) -> str:
+    times_s = {"span": gpu["span_s"], "idle": gpu["idle_s"], "compute": gpu["compute_s"], "comm": gpu["comm_s"]}
+    text = ", ".join(f"{name} {duration(time_s)}" for name, time_s in times_s.items())
     return text if gpu["overlap"] is None else f"{text}, overlap {gpu['overlap']:.1%}"
 
 
 def facts(summary: Summary) -> list[tuple[str, str]]:
-    speeds = [f"{number(rate)} {count}/s" for count in ("samples", "tokens") if (rate := summary[f"{count}_per_s"])]
-    if summary["mfu"] is not None:
+    rates = {"samples/s": summary["samples_per_s"], "tokens/s": summary["tokens_per_s"]}
+    speeds = [f"{number(rate)} {unit}" for unit, rate in rates.items() if rate]
+    if summary["mfu"] is not None and summary["mfu_basis"]:
         speeds.append(f"MFU {summary['mfu']:.1%} of {summary['mfu_basis']['peak_flops'] / 1e12:g} TFLOPS")
     lines = [("speed", ", ".join(speeds))] if speeds else []
     if summary["memory"]:
-        lines += _memory_facts(summary)
+        lines += _memory_facts(summary["memory"], summary["peak_memory_bytes"])
     if summary["energy_j"] is not None:
         lines.append(("energy", _energy_fact(summary)))
     if summary["gpu"]:
         lines.append(("GPU", gpu_fact(summary["gpu"])))
-    if summary["wall_s"] and (summary["own_cost_s"] or 0) >= max(0.5, 0.01 * summary["wall_s"]):
-        lines.append(("measuring", f"took {duration(summary['own_cost_s'])} of this time, which no finding counts"))
+    if summary["wall_s"] and (own_cost_s := summary["own_cost_s"] or 0) >= max(0.5, 0.01 * summary["wall_s"]):
+        lines.append(("measuring", f"took {duration(own_cost_s)} of this time, which no finding counts"))
     return lines
 
 
-def finding_title(finding: dict[str, Any]) -> str:
+def finding_title(finding: WordedFinding) -> str:
     gain = f": up to {finding['speedup']:.2f}x faster without it" if finding["speedup"] else ""
     return f"{finding['kind']}{gain}"
 
@@ -177,7 +190,7 @@ def listing(title: str, records: list[dict[str, Any]]) -> Listing:
     return Listing(title, header, [[_cell(column, record[column]) for column in columns] for record in records])
 
 
-def captured(summary: Summary) -> list[Listing]:
+def captured(summary: Digest) -> list[Listing]:
     digests = summary["captured"]
     callgrind = digests.get("callgrind", {})
     tables = {
@@ -200,11 +213,11 @@ def _part_in_words(key: str) -> str:
     return _PARTS.get(key) or (f"{_GROUPS[group]} {part}" if part and group in _GROUPS else key)
 
 
-def unmeasured(summary: Summary) -> list[tuple[str, str]]:
+def unmeasured(summary: Digest) -> list[tuple[str, str]]:
     """Each reason once, with the figures that it explains."""
     names_by_reason: dict[str, list[str]] = {}
     reasons = {name: reason for name, reason in summary["unmeasured"].items() if name != "rows"}  # That one leads.
-    if not any(summary.get("time_s", {}).values()):
+    if not any(cast(Summary, summary).get("time_s", {}).values()):  # A trace has none.
         reasons = {name.partition(".")[0] if name.startswith("time_s.") else name: why for name, why in reasons.items()}
     for name, reason in reasons.items():
         names_by_reason.setdefault(reason, []).append(_part_in_words(name))

@@ -1,13 +1,13 @@
 """A page of panels, and its HTML."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 import jinja2
 from plotly.offline import get_plotlyjs
 
+from cofcallbacks.analysis.summary_types import WordedFinding
 from cofcallbacks.report.charts import COLOURS, Chart
-from cofcallbacks.report.content import Listing, is_numeric
+from cofcallbacks.report.content import Listing, PlacedFailure, is_numeric
 
 
 @dataclass
@@ -29,9 +29,9 @@ class Page:
     # A figure and its label.
     tiles: list[tuple[str, str]]
     panels: list[Panel]
-    failure: dict[str, Any] | None = None
+    failure: PlacedFailure | None = None
     # None on a page that has no place for them; empty for a healthy run.
-    findings: list[dict[str, Any]] | None = None
+    findings: list[WordedFinding] | None = None
 
 
 _templates = jinja2.Environment(loader=jinja2.PackageLoader("cofcallbacks.report"), autoescape=True)

@@ -1,22 +1,22 @@
 """The panels of one run. A panel without data is left out."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 from cofcallbacks.analysis import series
 from cofcallbacks.analysis.memory import is_the_hosts
 from cofcallbacks.analysis.run import Run
+from cofcallbacks.analysis.summary_types import Summary
 from cofcallbacks.analysis.wording import duration, flat, number, size
 from cofcallbacks.report import charts, content
-from cofcallbacks.report.content import Listing, Summary
+from cofcallbacks.report.content import Listing
 from cofcallbacks.report.page import Page, Panel
 
 
 def _tiles(summary: Summary) -> list[tuple[str, str]]:
-    tiles: list[tuple[Any, Any, str]] = [
+    tiles: list[tuple[float | None, Callable[[float], str], str]] = [
         (summary["wall_s"], duration, "wall time"),
-        ((summary["step_s"] or {}).get("p50"), duration, "median step"),
+        (summary["step_s"]["p50"] if summary["step_s"] else None, duration, "median step"),
         (summary["samples_per_s"], number, "samples/s"),
         (summary["tokens_per_s"], number, "tokens/s"),
         (summary["mfu"], "{:.1%}".format, "MFU"),
@@ -27,7 +27,7 @@ def _tiles(summary: Summary) -> list[tuple[str, str]]:
     return [(show(value), label) for value, show, label in tiles if value is not None]
 
 
-def _pairs(title: str, values: dict[str, Any]) -> Iterator[Panel]:
+def _pairs(title: str, values: Mapping[str, object]) -> Iterator[Panel]:
     if rows := [[name, str(value)] for name, value in flat(values).items() if value is not None]:
         yield Panel(title, listing=Listing(title, [], rows))
 
@@ -40,7 +40,7 @@ def _panels(run: Run) -> Iterator[Panel]:
         return [facts[label] for label in labels if label in facts]
 
     for failure in content.failures(summary)[1:]:
-        yield Panel(failure["place"], notes=[failure["error"], *filter(None, [failure.get("advice")])], wide=True)
+        yield Panel(failure.place, notes=[failure.error, *filter(None, [failure.advice])], wide=True)
     if not summary["complete"]:
         yield Panel("Missing from the record", notes=[summary["unmeasured"]["rows"]], wide=True)
     if summary["ranks"] and summary["wall_s"]:
@@ -70,9 +70,9 @@ def _name(record: Path) -> str:
 def _badge(summary: Summary) -> str:
     """Green only where all is well."""
     if summary["later_failure"]:
-        return str(summary["later_failure"]["status"])
+        return summary["later_failure"]["status"]
     if summary["status"] != "completed":
-        return str(summary["status"])
+        return summary["status"]
     return "unfinished" if summary["later_unfinished"] else "completed" if summary["complete"] else "incomplete"
 
 
@@ -81,5 +81,5 @@ def run_page(run: Run) -> Page:
     failure = next(iter(content.failures(summary)), None)
     about = [summary["settings"].get("model"), summary["framework"], content.headline(summary).partition(", ")[2]]
     findings = summary["findings"] if summary["findings"] or content.is_clean(summary) else None
-    subtitle = ". ".join(filter(None, [", ".join(filter(None, about)), content.later_note(summary)]))
+    subtitle = ". ".join(filter(None, [", ".join(str(part) for part in about if part), content.later_note(summary)]))
     return Page(_name(run.path), subtitle, _badge(summary), _tiles(summary), list(_panels(run)), failure, findings)

@@ -6,7 +6,6 @@ import threading
 from collections.abc import Callable
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from typing import Any
 from urllib.parse import parse_qs
 
 from cofcallbacks.errors import CofError, InputError
@@ -37,7 +36,7 @@ class _Handler(BaseHTTPRequestHandler):
             except CofError as error:
                 self._answer(HTTPStatus.SERVICE_UNAVAILABLE, str(error))
 
-    def log_message(self, format: str, *args: Any) -> None:
+    def log_message(self, format: str, *args: object) -> None:
         """Silent: the page asks again every few seconds."""
 
     def _answer(self, status: HTTPStatus, text: str, kind: str = "text/plain") -> None:

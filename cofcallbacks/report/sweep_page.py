@@ -2,19 +2,19 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
 
 from cofcallbacks.analysis.ranking import Candidate
 from cofcallbacks.report import charts, sweep_table
 from cofcallbacks.report.content import plural
 from cofcallbacks.report.page import Page, Panel
 from cofcallbacks.schema import GIB
+from cofcallbacks.schema.sweep import Metric
 
 _ROWS_SHOWN = 2000
 _COSTS = (("peak_memory_bytes", 1 / GIB, "peak memory (GiB)"), ("j_per_sample", 1.0, "joules a sample"))
 
 
-def sweep_page(name: str, ranked: Sequence[Candidate], metric: dict[str, Any]) -> Page:
+def sweep_page(name: str, ranked: Sequence[Candidate], metric: Metric) -> Page:
     listing, shown = sweep_table.ranking(ranked, metric), sweep_table.varied([c.parameters for c in ranked])
     notes = sweep_table.notes(ranked, metric)
     if len(ranked) > _ROWS_SHOWN:

@@ -8,6 +8,7 @@ from cofcallbacks.analysis.ranking import FIGURES, Candidate, is_ours, maximizes
 from cofcallbacks.analysis.wording import duration, number, size
 from cofcallbacks.errors import suggest
 from cofcallbacks.report.content import Listing
+from cofcallbacks.schema.sweep import Metric
 
 _COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
     "samples_per_s": ("samples/s", number),
@@ -27,7 +28,7 @@ _LEFT_OUT = {
 _REASONS_SHOWN = 3
 
 
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
@@ -49,7 +50,7 @@ def _cell(candidate: Candidate, name: str, with_interval: bool) -> str:
     return show(estimate.mean) + (f" ±{show(estimate.ci95)}" if with_interval and estimate.ci95 is not None else "")
 
 
-def ranking(ranked: Sequence[Candidate], metric: dict[str, Any]) -> Listing:
+def ranking(ranked: Sequence[Candidate], metric: Metric) -> Listing:
     parameters, by = varied([candidate.parameters for candidate in ranked]), metric["name"]
     figures = [name for name in _COLUMNS if name != by and any(c.mean(name) is not None for c in ranked)]
     header = ["rank", *parameters, "status", *(_COLUMNS.get(name, (name,))[0] for name in (by, *figures)), "pareto"]
@@ -75,7 +76,7 @@ def _left_out(ranked: Sequence[Candidate]) -> list[str]:
     return lines
 
 
-def notes(ranked: Sequence[Candidate], metric: dict[str, Any]) -> list[str]:
+def notes(ranked: Sequence[Candidate], metric: Metric) -> list[str]:
     name, done = metric["name"], [candidate for candidate in ranked if candidate.figures]
     if done and all(candidate.estimate(name, logged=not is_ours(name)) is None for candidate in done):
         logged = {key for candidate in done for key in candidate.logged[0]}

@@ -4,7 +4,6 @@ import re
 import shlex
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 from rich import box
 from rich.console import Console, RenderableType
@@ -12,8 +11,9 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from cofcallbacks.analysis.summary_types import Digest, Summary, TraceSummary
 from cofcallbacks.report import content
-from cofcallbacks.report.content import Listing, Summary
+from cofcallbacks.report.content import Listing, PlacedFailure
 
 _PIPED_WIDTH = 160
 _CELL_CHARS_MOST = 90
@@ -64,12 +64,12 @@ def print_facts(out: Console, facts: Iterable[tuple[str, str]], style: str = "")
         _print_trimmed(out, grid)
 
 
-def _print_failure(out: Console, failure: dict[str, Any]) -> None:
-    out.print(plain(f"{failure['place']}: {failure['error']}"), style="bold red", soft_wrap=True)
-    if failure["traceback"]:
-        out.print(plain(failure["traceback"].rstrip()), style="dim", soft_wrap=True)
-    if "advice" in failure:
-        out.print(plain(failure["advice"]), style="yellow")
+def _print_failure(out: Console, failure: PlacedFailure) -> None:
+    out.print(plain(f"{failure.place}: {failure.error}"), style="bold red", soft_wrap=True)
+    if failure.traceback:
+        out.print(plain(failure.traceback.rstrip()), style="dim", soft_wrap=True)
+    if failure.advice:
+        out.print(plain(failure.advice), style="yellow")
     out.print()
 
 
@@ -98,14 +98,14 @@ def print_summary(out: Console, summary: Summary, record: Path, short: bool = Fa
         _print_details(out, summary)
 
 
-def print_trace_summary(out: Console, summary: Summary) -> None:
+def print_trace_summary(out: Console, summary: TraceSummary) -> None:
     counts = f"{content.plural(summary['kernels'], 'kernel')}, {summary['comm_kernels']} of them NCCL"
     out.print(plain(f"{summary['trace']}: rank {summary['rank']}, {counts}"), style="bold", soft_wrap=True)
     print_facts(out, [("GPU", content.gpu_fact(summary["gpu"]))] if summary["gpu"] else [])
     _print_details(out, summary)
 
 
-def _print_details(out: Console, summary: Summary) -> None:
+def _print_details(out: Console, summary: Digest) -> None:
     for listing in content.captured(summary):
         print_listing(out, listing)
     reasons = content.unmeasured(summary)

@@ -1,14 +1,14 @@
 """The segments that one start of a run's command wrote. The run's folder also keeps those of earlier starts."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
+from cofcallbacks.schema.sweep import Result
 from cofcallbacks.store import paths
 from cofcallbacks.store.reader import Segment, read_segment
 
 
-def _numbers(run: Path, result: Mapping[str, Any]) -> Sequence[int]:
+def _numbers(run: Path, result: Result) -> Sequence[int]:
     if "segments" in result:
         return list(result["segments"])
     # Format 1 names only the last training. The start before this one ended with a launcher's part.
@@ -17,7 +17,7 @@ def _numbers(run: Path, result: Mapping[str, Any]) -> Sequence[int]:
     return range(earlier + 1, max([last, *numbers]) + 1)
 
 
-def read_segments(run: Path, result: Mapping[str, Any]) -> list[Segment]:
+def read_segments(run: Path, result: Result) -> list[Segment]:
     """Without the tries of a script that lowers its batch size until the training fits."""
     segments = [read_segment(run, number) for number in _numbers(run, result)]
     last = max((segment.number for segment in segments if segment.trained), default=0)

@@ -1,13 +1,13 @@
 """Why finished runs of a folder are not among those that the grid has today."""
 
 from collections import Counter
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from cofcallbacks.errors import InputError
 from cofcallbacks.masking import mask
 from cofcallbacks.schema import FORMAT
+from cofcallbacks.schema.sweep import SweepManifest
 from cofcallbacks.store import paths
 from cofcallbacks.sweep import folder
 from cofcallbacks.sweep.axes import identity
@@ -21,7 +21,7 @@ def _program_digest(run: Path) -> str | None:
         return None
 
 
-def why_dropped(output: Path, manifest: Mapping[str, Any], plan: Plan) -> Counter[str]:
+def why_dropped(output: Path, manifest: SweepManifest, plan: Plan) -> Counter[str]:
     """How many runs each reason accounts for. `manifest` is that of the last launch."""
     planned = {spec.id for spec in plan.runs}
     names = {spec.configuration for spec in plan.runs}

@@ -9,11 +9,12 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, cast
 
 from cofcallbacks.errors import InputError
 from cofcallbacks.masking import known_secrets, mask, mask_command, mask_text
 from cofcallbacks.schema import FORMAT, KIB
+from cofcallbacks.schema.sweep import Configuration, Result, Seen, SweepManifest
 from cofcallbacks.store import paths
 from cofcallbacks.sweep.plan import Plan, RunSpec
 
@@ -58,22 +59,22 @@ def sole_launcher(folder: Path) -> Iterator[None]:
         yield
 
 
-def write_manifest(folder: Path, plan: Plan, busy_limit: float, looked: dict[str, Any]) -> None:
+def write_manifest(folder: Path, plan: Plan, busy_limit: float, looked: Seen) -> None:
     """It names the runs of today's grid and program. Any others stay on disk, and out of the ranking."""
     read_manifest(folder)
-    configurations: dict[str, dict[str, Any]] = {}
+    configurations: dict[str, Configuration] = {}
     for run in plan.runs:
         entry = configurations.setdefault(run.configuration, {"parameters": mask(run.parameters), "runs": []})
         entry["runs"].append(run.id)
-    manifest = {"format": FORMAT, "metric": plan.metric, "busy_limit": busy_limit, "looked": looked}
+    manifest: SweepManifest = {"format": FORMAT, "metric": plan.metric, "busy_limit": busy_limit, "looked": looked}
     paths.write_json(folder / paths.SWEEP_MANIFEST, manifest | {"configurations": configurations})
 
 
-def read_manifest(folder: Path) -> dict[str, Any]:
+def read_manifest(folder: Path) -> SweepManifest:
     manifest = paths.read_json(folder / paths.SWEEP_MANIFEST)
     if manifest.get("format", FORMAT) not in range(1, FORMAT + 1):
         raise InputError(f"{folder} has format {manifest['format']}, newer than this cofcallbacks reads. Upgrade it.")
-    return manifest
+    return cast(SweepManifest, manifest)
 
 
 @functools.cache
@@ -121,30 +122,34 @@ def prepare_run(run: Path, spec: RunSpec) -> None:
     paths.write_json(run / "config.json", config)
 
 
-def _read_result_file(path: Path) -> dict[str, Any]:
+def _read_result_file(path: Path) -> Result:
     try:
         result = paths.read_json(path)
     except (InputError, OSError):
         result = {}
     needed = {"ended_s", "duration_s", "segment"} if result.get("status") == "completed" else {"ended_s"}
     if result.get("status") in STATUSES and needed <= result.keys():
-        return result
+        return cast(Result, result)
     return {"status": "incomplete", "error": f"its {path.name} is damaged"}
 
 
-def read_attempt(run: Path) -> dict[str, Any]:
+def _highest(shares: Iterable[float | None]) -> float | None:
+    return max((share for share in shares if share is not None), default=None)
+
+
+def read_attempt(run: Path) -> Result:
     """The result of the latest start: that of its worst task, with what all its tasks saw."""
     tasks = [_read_result_file(path) for path in sorted(run.glob("result*.json"), reverse=True)]
-    result = dict(max(tasks, key=lambda task: STATUSES.index(task["status"]), default={"status": "pending"}))
+    result = max(tasks, key=lambda task: STATUSES.index(task["status"]), default=Result(status="pending")).copy()
     if "sources" in result:
         result["sources"] = [sources for task in tasks for sources in task.get("sources", ())]
         result["segments"] = sorted({number for task in tasks for number in task.get("segments", ())})
-        for key in ("lost_share", "lost_share_of_run"):
-            result[key] = max((task[key] for task in tasks if task.get(key) is not None), default=None)
+        result["lost_share"] = _highest(task.get("lost_share") for task in tasks)
+        result["lost_share_of_run"] = _highest(task.get("lost_share_of_run") for task in tasks)
     return result
 
 
-def read_result(run: Path) -> dict[str, Any]:
+def read_result(run: Path) -> Result:
     """Of a run that was disturbed and ran again, the quieter start counts."""
     latest = read_attempt(run)
     if not (run / _ASIDE).exists() or (earlier := _read_result_file(run / _ASIDE))["status"] != "completed":
@@ -161,7 +166,7 @@ def set_result_aside(run: Path) -> None:
         forget_attempt(run)
 
 
-def write_result(run: Path, result: dict[str, Any], task: int = 0) -> None:
+def write_result(run: Path, result: Result, task: int = 0) -> None:
     paths.write_json(task_file(run, "result.json", task), {**result, "ended_s": time.time()})
 
 

@@ -105,6 +105,6 @@ def plan_grid(path: Path, extra_providers: Sequence[str] = ()) -> Plan:
         raise InputError(f"{path}: `exclude` drops every configuration.")
     return Plan(
         [replace(first, repeat=repeat) for repeat in range(1, grid.repeats + 1) for first in firsts.values()],
-        grid.metric.model_dump(include={"name", "goal"}),
+        {"name": grid.metric.name, "goal": grid.metric.goal},
         grid.slurm.model_dump(exclude_none=True),
     )

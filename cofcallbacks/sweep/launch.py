@@ -5,13 +5,14 @@ import signal
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from cofcallbacks.analysis.ranking import is_ours
 from cofcallbacks.capture.providers import check_can_run
 from cofcallbacks.report import sweep_table
 from cofcallbacks.report.content import plural
 from cofcallbacks.report.terminal import console, plain, print_listing
+from cofcallbacks.schema.sweep import Result
 from cofcallbacks.sweep import folder, local, slurm, staleness
 from cofcallbacks.sweep.dropped import why_dropped
 from cofcallbacks.sweep.gpus import slot_environments
@@ -41,7 +42,7 @@ class _Stopped(BaseException):
 
 @contextlib.contextmanager
 def _stops_raising() -> Iterator[None]:
-    def stop(number: int, frame: Any) -> None:
+    def stop(number: int, frame: object) -> None:
         for each in STOPS:
             signal.signal(each, signal.SIG_IGN)  # A second Ctrl-C must not leave runs behind.
         raise _Stopped(number)
@@ -94,7 +95,7 @@ class _Sweep:
         by_run = results.of_runs()
         submitted = {spec.id for spec in slurm.left_on_slurm(self._chosen, self._output).values()}
 
-        def is_left(result: dict[str, Any]) -> bool:
+        def is_left(result: Result) -> bool:
             may_retry = result["status"] in folder.FAILURES or result.get("disturbed_share")
             return result["status"] in folder.UNFINISHED or bool(may_retry and self._options.retry_failed)
 

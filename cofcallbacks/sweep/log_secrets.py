@@ -1,12 +1,12 @@
 """Masks a failed run's log for the terminal. Only the run knew its hyperparameters' secrets, and it stored none."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 from cofcallbacks.errors import CofError
 from cofcallbacks.masking import MASK, known_secrets, mask_text
+from cofcallbacks.schema.sweep import Result
 from cofcallbacks.sweep import folder
 from cofcallbacks.sweep.attempt import read_segments
 from cofcallbacks.sweep.plan import RunSpec
@@ -16,14 +16,14 @@ from cofcallbacks.sweep.sources import is_code
 _SHORTEST_CHARS = 4
 
 
-def _in_configs(spec: RunSpec, result: Mapping[str, Any]) -> Iterator[str]:
+def _in_configs(spec: RunSpec, result: Result) -> Iterator[str]:
     for file in {Path(spec.cwd, name) for sources in result.get("sources", ()) for name in sources["files"]}:
         with contextlib.suppress(OSError):
             if not is_code(file):
                 yield from known_secrets([], {"config": file.read_text("utf-8", "replace")})
 
 
-def _recorded_errors(run: Path, result: Mapping[str, Any]) -> Iterator[str]:
+def _recorded_errors(run: Path, result: Result) -> Iterator[str]:
     with contextlib.suppress(CofError, OSError):
         for segment in read_segments(run, result) if "segments" in result else ():
             for status in segment.statuses.values():
@@ -43,7 +43,7 @@ def _behind_masks(line: str, masked: str) -> list[str]:
     return pieces if found else []
 
 
-def masked_log(text: str, spec: RunSpec, run: Path, result: Mapping[str, Any], secrets: Iterable[str]) -> str:
+def masked_log(text: str, spec: RunSpec, run: Path, result: Result, secrets: Iterable[str]) -> str:
     known = {*secrets, *known_secrets(), *known_secrets(spec.command, spec.parameters | spec.env)}
     known |= {*folder.secrets_in_shell(spec.scripts.values()), *_in_configs(spec, result)}
     twins = {line for line in _recorded_errors(run, result) if MASK in line and line.strip("* ")}

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from cofcallbacks.masking import mask
+from cofcallbacks.schema.sweep import Metric
 from cofcallbacks.sweep.fingerprint import doubtful, sealed
 
 
@@ -63,7 +64,7 @@ class RunSpec:
 class Plan:
     # Repeats are the outermost loop, so that drift spreads over all configurations.
     runs: list[RunSpec]
-    metric: dict[str, Any] = field(default_factory=lambda: {"name": "samples_per_s", "goal": None})
+    metric: Metric = field(default_factory=lambda: Metric(name="samples_per_s", goal=None))
     slurm: dict[str, Any] = field(default_factory=dict)
     # What --list shows and --range chooses from: a label, and the configurations behind it.
     choices: list[tuple[str, list[str]]] = field(default_factory=list)

@@ -16,6 +16,7 @@ from cofcallbacks.masking import mask
 from cofcallbacks.report.content import plural
 from cofcallbacks.report.sweep_table import label
 from cofcallbacks.report.terminal import console, plain
+from cofcallbacks.schema.sweep import Result
 from cofcallbacks.sweep import folder
 from cofcallbacks.sweep.log_secrets import masked_log
 from cofcallbacks.sweep.plan import RunSpec
@@ -66,16 +67,16 @@ class SweepProgress(Progress):
         self.update(self._bar, total=self._runs)
         self.console.print(f"Other work on the machine disturbed {plural(runs, 'run')}. Running again.")
 
-    def ended(self, spec: RunSpec, run: Path, result: dict[str, Any]) -> None:
+    def ended(self, spec: RunSpec, run: Path, result: Result) -> None:
         self._done += 1
         left_s = (time.monotonic() - self._started_s) / self._done * (self._runs - self._done)
         left = f"about {timedelta(seconds=round(left_s))} left" if self._done < self._runs else ""
         self.update(self._bar, completed=self._done, description=left)
-        speed = result.get("figures", {}).get("samples_per_s")
+        speed, lost = result.get("figures", {}).get("samples_per_s"), result.get("disturbed_share")
         parts = [
             result["status"] + (f" after {duration(result['duration_s'])}" if "duration_s" in result else ""),
-            speed and f"{number(speed)} samples/s",
-            (lost := result.get("disturbed_share")) and f"disturbed (other work took {lost:.0%} of its CPU time)",
+            f"{number(speed)} samples/s" if speed else None,
+            f"disturbed (other work took {lost:.0%} of its CPU time)" if lost else None,
             result.get("error"),
             left if self.disable else None,
         ]

@@ -8,6 +8,7 @@ from typing import Any
 
 from cofcallbacks.analysis.ranking import FIGURES, Candidate, is_ours, rank
 from cofcallbacks.errors import InputError
+from cofcallbacks.schema.sweep import Result
 from cofcallbacks.store import paths
 from cofcallbacks.store.cells import defuse
 from cofcallbacks.sweep import folder
@@ -32,13 +33,13 @@ class Results:
             raise InputError(f"{output} is no sweep's folder: it has no {paths.SWEEP_MANIFEST}.")
         self.output = output
         manifest = folder.read_manifest(output)
-        self.metric: dict[str, Any] = manifest["metric"]
-        self.configurations: dict[str, dict[str, Any]] = manifest["configurations"]
-        self._busy_limit: float = manifest.get("busy_limit", 1.0)
-        self._looked: dict[str, Any] = manifest.get("looked", {})
-        self._figures: dict[tuple[str, float], dict[str, Any]] = {}
+        self.metric = manifest["metric"]
+        self.configurations = manifest["configurations"]
+        self._busy_limit = manifest.get("busy_limit", 1.0)
+        self._looked = manifest.get("looked", {})
+        self._figures: dict[tuple[str, float], Result] = {}
 
-    def of_run(self, run_id: str, latest: bool = False) -> dict[str, Any]:
+    def of_run(self, run_id: str, latest: bool = False) -> Result:
         """The run's result, with `figures` and `logged` if it completed. `latest`: even if a quieter start counts."""
         run = folder.run_dir(self.output, run_id)
         result = folder.read_attempt(run) if latest else folder.read_result(run)
@@ -51,10 +52,15 @@ class Results:
                 self._figures[key] = {"figures": figures, "logged": logged}
             except (NotWhole, OSError) as error:
                 self._figures[key] = {"status": "incomplete", "error": str(error)}
-        lost_share = result.get("lost_share_of_run" if self.metric["name"] == "duration_s" else "lost_share") or 0.0
-        return result | {"disturbed_share": lost_share if lost_share > self._busy_limit else None} | self._figures[key]
+        by_duration = self.metric["name"] == "duration_s"
+        lost_share = (result.get("lost_share_of_run") if by_duration else result.get("lost_share")) or 0.0
+        return {
+            **result,
+            "disturbed_share": lost_share if lost_share > self._busy_limit else None,
+            **self._figures[key],
+        }
 
-    def of_runs(self) -> dict[str, dict[str, Any]]:
+    def of_runs(self) -> dict[str, Result]:
         """Every run's result. Only side by side does it show which came from other code."""
         results = {run_id: self.of_run(run_id) for entry in self.configurations.values() for run_id in entry["runs"]}
         for run_id, reason in stale_runs(results, self._looked).items():
@@ -102,7 +108,7 @@ class Results:
         writer.writerows([None if value is None else defuse(as_text(value)) for value in row.values()] for row in rows)
         paths.write_atomically(self.output / folder.SUMMARY, text.getvalue())
 
-    def write_hparams(self, configuration: str, run_id: str, result: dict[str, Any]) -> None:
+    def write_hparams(self, configuration: str, run_id: str, result: Result) -> None:
         """Beside the run's curves. Repeats share a trial id, so that the HParams tab shows them as one row."""
         from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 

@@ -8,9 +8,10 @@ import sysconfig
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from cofcallbacks.schema.sweep import Sources
 from cofcallbacks.sweep import mentions
 from cofcallbacks.sweep.imports import follow_imports, main_files
-from cofcallbacks.sweep.sources import ABSENT, OUR_SITE, UNKNOWN, Site, Sources, digest_if_source, is_code
+from cofcallbacks.sweep.sources import ABSENT, OUR_SITE, UNKNOWN, Site, digest_if_source, is_code
 
 _GENERATED = (".git", ".triton", "torchinductor_", "torch_compile_cache")
 _ENTRY = re.compile(r"(\w+) (\d+) (/.+)", re.DOTALL)

@@ -6,7 +6,6 @@ import re
 import sysconfig
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TypedDict
 
 from cofcallbacks.masking import is_credential
 from cofcallbacks.schema import MIB
@@ -17,24 +16,6 @@ OUR_SITE = "${site}"
 
 _CODE = (".py", ".so", ".cu", ".cpp")
 _CONFIG_BYTES_MOST = MIB
-
-
-class _Seldom(TypedDict, total=False):
-    # The configs that the run read and then wrote, as it left them.
-    saved_back: dict[str, str]
-    # It trained, and none of its processes told what it opened.
-    unheard: bool
-
-
-class Sources(_Seldom):
-    """Paths are relative to the folder in which the run starts, so that a project can move."""
-
-    files: dict[str, str]
-    # What the run wrote, and what changed during the run without our seeing who wrote it.
-    written: list[str]
-    perhaps_written: list[str]
-    packages: dict[str, str]
-    sites: list[str]
 
 
 def is_code(file: Path) -> bool:

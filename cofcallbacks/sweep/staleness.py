@@ -4,19 +4,18 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
-from cofcallbacks.sweep.sources import ABSENT, UNKNOWN, Sources, digest_if_source, installed
+from cofcallbacks.schema.sweep import Result, Seen, Sources
+from cofcallbacks.sweep.sources import ABSENT, UNKNOWN, digest_if_source, installed
 
-Result = Mapping[str, Any]
 NOT_RECORDED = "the code that was used is not recorded"
 
 
-def _by_age(results: Iterable[Result]) -> list[Result]:
+def _by_age(results: Iterable[Seen]) -> list[Seen]:
     return sorted((result for result in results if "sources" in result), key=lambda result: result["ended_s"])
 
 
-def _outputs(results: Iterable[Result]) -> set[str]:
+def _outputs(results: Iterable[Seen]) -> set[str]:
     """What the runs write is no input. A file that changes during every run is theirs; a person's edit hits a few."""
     used: list[Sources] = [sources for result in results for sources in result["sources"]]
     readers = Counter(name for sources in used for name in sources["files"])
@@ -38,8 +37,8 @@ def _edited(results: Sequence[Result], cwd: str, before: Mapping[str, float]) ->
     return {**before, **{name: latest_s for name, d in settled.items() if d != digest_if_source(Path(cwd, name))}}
 
 
-def look_now(results: Sequence[Result], cwd: str, looked: Result) -> dict[str, Any]:
-    """Today's state of all that these runs used, in the form of a result. `looked` is the last such."""
+def look_now(results: Sequence[Result], cwd: str, looked: Seen) -> Seen:
+    """Today's state of all that these runs used. `looked` is the last such."""
     used: list[Sources] = [sources for result in _by_age(results) for sources in result["sources"]]
     digests = {name: digest_if_source(Path(cwd, name)) for name in {name for each in used for name in each["files"]}}
     # A file outside the project may have been temporary, or be on the nodes alone.
@@ -54,13 +53,13 @@ def look_now(results: Sequence[Result], cwd: str, looked: Result) -> dict[str, A
     return {"ended_s": time.time(), "sources": [sources], "edited_s": _edited(results, cwd, looked.get("edited_s", {}))}
 
 
-def stale_runs(results: Mapping[str, Result], looked: Result) -> dict[str, str]:
+def stale_runs(results: Mapping[str, Result], looked: Seen) -> dict[str, str]:
     """Each with its reason. `looked` is what the launcher last found on the disk."""
     outputs = _outputs(_by_age(results.values()))
     files: dict[str, str] = {}
     packages: dict[str, str] = {}
-    for result in _by_age([looked, *results.values()]):
-        for sources in result["sources"]:
+    for seen in _by_age([looked, *results.values()]):
+        for sources in seen["sources"]:
             files |= sources["files"]
             packages |= sources["packages"]
 

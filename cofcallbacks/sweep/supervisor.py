@@ -14,13 +14,13 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import psutil
 
 from cofcallbacks.capture.processes import adopt_orphans, end_descendants, reap_orphans, signals_while_running
 from cofcallbacks.capture.session import Session
 from cofcallbacks.schema import STATUSES
+from cofcallbacks.schema.sweep import Result
 from cofcallbacks.store import paths
 from cofcallbacks.store.reader import Segment
 from cofcallbacks.sweep import folder
@@ -91,7 +91,7 @@ def _trained_apart(segments: Sequence[Segment], tasks: int) -> str | None:
     )
 
 
-def _run(spec: RunSpec, run: Path, task: int, parent: int) -> dict[str, Any]:
+def _run(spec: RunSpec, run: Path, task: int, parent: int) -> Result:
     if _program_changed(spec):
         return {"status": "pending", "error": "the program's file has changed since the sweep began"}
     log_path = folder.task_file(run, "log.txt", task)
@@ -125,7 +125,7 @@ def _run(spec: RunSpec, run: Path, task: int, parent: int) -> dict[str, Any]:
     }
     tail = folder.log_tail(log_path, _OOM_SEARCH_LINES, from_byte)
     number, outcome = session.finish(process.wait(), ("interrupted", reasons[stop]) if stop else None, tail)
-    result: dict[str, Any] = {"exit_code": outcome.exit_code, "duration_s": outcome.duration_s, "segment": number}
+    result: Result = {"exit_code": outcome.exit_code, "duration_s": outcome.duration_s or 0.0, "segment": number}
     result["segments"] = [each for each in paths.segment_numbers(run) if each > earlier]
     segments = read_segments(run, result)
     # A script may catch its trainer's error and still exit with 0.

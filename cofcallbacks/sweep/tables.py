@@ -8,6 +8,7 @@ import pandas as pd
 from cofcallbacks.analysis.database import Source
 from cofcallbacks.analysis.query import Tables
 from cofcallbacks.analysis.ranking import FIGURES
+from cofcallbacks.schema.sweep import Result
 from cofcallbacks.store import paths
 from cofcallbacks.store.reader import main_segment, read_segment
 from cofcallbacks.store.run_name import SegmentChoice
@@ -17,7 +18,7 @@ from cofcallbacks.sweep.command import as_text
 from cofcallbacks.sweep.results import Results, parameter_columns
 
 
-def _sources(run: Path, segment: SegmentChoice, result: dict[str, Any]) -> list[Source]:
+def _sources(run: Path, segment: SegmentChoice, result: Result) -> list[Source]:
     if segment is not None:
         numbers = [number for number in paths.segment_numbers(run) if segment in ("all", number)]
         return [(read_segment(run, number), run.name) for number in numbers]

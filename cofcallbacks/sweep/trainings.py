@@ -3,13 +3,15 @@
 import statistics
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from cofcallbacks.analysis.ranking import FIGURES, NOISE_SHARE, SPEEDS
 from cofcallbacks.analysis.rows import Rows
 from cofcallbacks.analysis.summary import summarise
+from cofcallbacks.analysis.summary_types import Summary, figure
 from cofcallbacks.errors import CofError
 from cofcallbacks.schema.facts import MemoryFacts
+from cofcallbacks.schema.sweep import Result
 from cofcallbacks.store.reader import Segment
 from cofcallbacks.sweep.attempt import measured, read_segments
 
@@ -19,12 +21,16 @@ class NotWhole(CofError):
 
 
 class _Training(NamedTuple):
-    summary: dict[str, Any]
+    summary: Summary
     steady_steps: int
 
     @property
+    def step_s(self) -> float | None:
+        return self.summary["step_s"]["mean"] if self.summary["step_s"] else None
+
+    @property
     def steady_s(self) -> float:
-        return float(self.steady_steps * self.summary["step_s"]["mean"])
+        return self.steady_steps * (self.step_s or 0.0)
 
 
 def _read(segment: Segment) -> _Training:
@@ -58,21 +64,22 @@ def _peak_bytes(trainings: Sequence[_Training], segments: Sequence[Segment]) -> 
     return known
 
 
-def _figures(segments: Sequence[Segment]) -> dict[str, Any]:
+def _figures(segments: Sequence[Segment]) -> dict[str, float | None]:
     trainings = [_read(segment) for segment in segments]
     summaries = [training.summary for training in trainings]
     if len(summaries) == 1:
-        return {name: summaries[0][name] for name in FIGURES} | {"step_s": (summaries[0]["step_s"] or {}).get("mean")}
+        return {name: trainings[0].step_s if name == "step_s" else figure(summaries[0], name) for name in FIGURES}
     timed = [training for training in trainings if training.summary["step_s"]]
-    figures = {name: _weighted((it.summary[name], it.steady_s) for it in timed) for name in SPEEDS}
-    figures["step_s"] = _weighted((it.summary["step_s"]["mean"], it.steady_steps) for it in timed)
+    figures = {name: _weighted((figure(it.summary, name), it.steady_s) for it in timed) for name in SPEEDS}
+    figures["step_s"] = _weighted((it.step_s, it.steady_steps) for it in timed)
     for unit in ("sample", "token"):
-        counts = [(rate := it.summary[f"{unit}s_per_s"]) and rate * it.steady_s for it in timed]
-        figures[f"j_per_{unit}"] = _weighted(zip((it.summary[f"j_per_{unit}"] for it in timed), counts, strict=True))
+        counts = [(rate := figure(it.summary, f"{unit}s_per_s")) and rate * it.steady_s for it in timed]
+        each_j = [figure(it.summary, f"j_per_{unit}") for it in timed]
+        figures[f"j_per_{unit}"] = _weighted(zip(each_j, counts, strict=True))
     figures["power_w"] = _weighted((summary["power_w"], summary["wall_s"]) for summary in summaries)
     for name in ("energy_j", "wall_s"):
-        parts = [summary[name] for summary in summaries]
-        figures[name] = None if None in parts else sum(parts)
+        parts = [figure(summary, name) for summary in summaries]
+        figures[name] = None if None in parts else sum(filter(None, parts))
     return figures | {"peak_memory_bytes": _peak_bytes(trainings, segments)}
 
 
@@ -89,7 +96,7 @@ def _logged(segments: Sequence[Segment]) -> dict[str, float]:
     return {name: statistics.fmean(each) for name, each in values.items() if all(v - v == 0 for v in each)}
 
 
-def figures_and_logged(run: Path, result: dict[str, Any]) -> tuple[dict[str, Any], dict[str, float]]:
+def figures_and_logged(run: Path, result: Result) -> tuple[dict[str, float | None], dict[str, float]]:
     segments = read_segments(run, result)
     for segment in segments:
         if segment.damaged:

@@ -1,12 +1,12 @@
 """What to change. docs/findings.md gives each rule's thresholds."""
 
 import math
-from typing import Any
 
 from cofcallbacks.analysis.advice.voice import Voice
 from cofcallbacks.analysis.findings import device, memory, ranks, steps, waits
 from cofcallbacks.analysis.findings.case import Case, Finding
 from cofcallbacks.analysis.rows import Rows
+from cofcallbacks.analysis.summary_types import Summary, WordedFinding
 
 _RULES = (
     waits.slow_input,
@@ -28,7 +28,7 @@ _STRAGGLER_SYMPTOMS = ("straggler", "input", "stall", "communication", "other")
 _AS_BAD_AS = {"memory_leak": math.inf, "launch_bound": 1.3, "memory_pressure": 1.1}
 
 
-def _worded(finding: Finding, voice: Voice) -> dict[str, Any]:
+def _worded(finding: Finding, voice: Voice) -> WordedFinding:
     return {
         "kind": finding.kind,
         "rank": finding.rank,
@@ -38,7 +38,7 @@ def _worded(finding: Finding, voice: Voice) -> dict[str, Any]:
     }
 
 
-def find(rows: Rows, summary: dict[str, Any], voice: Voice) -> list[dict[str, Any]]:
+def find(rows: Rows, summary: Summary, voice: Voice) -> list[WordedFinding]:
     if rows.steps.empty or not summary["wall_s"]:
         return []
     case = Case(rows, summary, voice.setting)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -10,6 +10,7 @@ import pandas as pd
 from cofcallbacks.analysis.advice.sentences import Evidence, Remedy
 from cofcallbacks.analysis.advice.voice import Quoted
 from cofcallbacks.analysis.rows import Rows
+from cofcallbacks.analysis.summary_types import Summary
 from cofcallbacks.schema.status import Setting
 
 # Nobody should change their code for less. This floor is what keeps a tiny run free of findings.
@@ -32,11 +33,11 @@ class Finding(NamedTuple):
 
 
 class Case:
-    def __init__(self, rows: Rows, summary: dict[str, Any], setting: Callable[[str], Setting]) -> None:
+    def __init__(self, rows: Rows, summary: Summary, setting: Callable[[str], Setting]) -> None:
         self.rows = rows
         self.summary = summary
         self.setting = setting
-        self.wall_s: float = summary["wall_s"]
+        self.wall_s = summary["wall_s"] or 0.0
         # On an accelerator that we have no clock for, the host's phases say little about where the time goes.
         self.phases_are_true = rows.on_device or rows.manifest.device_kind == "cpu"
 

@@ -1,8 +1,7 @@
 """Memory that grows, or that is about to run out."""
 
-from typing import Any
-
 import numpy as np
+from numpy.typing import NDArray
 
 from cofcallbacks.analysis.advice.sentences import Evidence, Remedy
 from cofcallbacks.analysis.findings.case import Case, Finding
@@ -13,7 +12,9 @@ from cofcallbacks.schema.facts import MemoryFacts
 _POINTS_MOST = 11
 
 
-def _growth_bytes_per_step(steps: Any, levels_bytes: Any, points_least: int) -> float | None:
+def _growth_bytes_per_step(
+    steps: NDArray[np.int64], levels_bytes: NDArray[np.float64], points_least: int
+) -> float | None:
     """Only growth that keeps on: caches and allocators fill up once, then rest."""
     if len(steps) < points_least:
         return None

@@ -41,7 +41,7 @@ def straggler(case: Case) -> Finding | None:
 
 def communication(case: Case) -> Finding | None:
     gpu = case.summary["gpu"]
-    if not gpu or not gpu["comm_s"]:
+    if not gpu or gpu["overlap"] is None:
         return None
     share = gpu["comm_s"] * (1 - gpu["overlap"]) / gpu["span_s"]
     lost_s = share * case.over_the_run_s(*STEP_PHASES)
