@@ -11,7 +11,7 @@ from cofcallbacks.devices.peaks import peak_of
 from cofcallbacks.probes.flop_frozen import FrozenWatch
 from cofcallbacks.recording.probe import Probe
 from cofcallbacks.recording.scalars import Scalars, Window
-from cofcallbacks.schema import BACKWARD, FORWARD, OPTIMIZER, OTHER, warmup_steps
+from cofcallbacks.schema import BACKWARD, DATA, GENERATION, H2D, OPTIMIZER, OTHER, REWARD, SPAN_PHASES, warmup_steps
 from cofcallbacks.schema.facts import FlopsFacts
 
 if TYPE_CHECKING:
@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 
 FlopsPerStep = float | Literal["count"] | None
 
-_COMPUTING = (FORWARD, BACKWARD, OPTIMIZER, OTHER)
+# Generating and scoring are no part of the model's FLOPs, as recomputing is not.
+_NOT_COUNTED = (DATA, H2D, GENERATION, REWARD, *SPAN_PHASES)
 _GIVE = "pass CofTimer(flops_per_step=...)"
 _GIVE_OR_COUNT = 'pass CofTimer(flops_per_step="count"), or a number'
 _WARM_UP_MOST = warmup_steps(10**9)
@@ -106,9 +107,9 @@ class FlopsProbe(Probe):
         if count is None:
             return
         # The count is a dispatch mode, so it is on only while the step computes: never in a loader or a validation.
-        if step is None or step.complete or entering not in _COMPUTING:
+        if step is None or step.complete or entering in _NOT_COUNTED:
             count.stop()
-        elif entering == FORWARD:
+        elif entering not in (BACKWARD, OPTIMIZER, OTHER):
             count.start()
         count.paused = entering == OPTIMIZER  # Muon's and Shampoo's products are not the model's.
 

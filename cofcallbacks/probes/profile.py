@@ -18,7 +18,7 @@ from torch.profiler import ProfilerActivity, profile
 from cofcallbacks.errors import InputError, Unavailable, give_up
 from cofcallbacks.probes import torch_private
 from cofcallbacks.recording.probe import Probe
-from cofcallbacks.schema import DATA, STEP_PHASES
+from cofcallbacks.schema import DATA, SPAN_PHASES
 from cofcallbacks.schema.facts import GpuActivity, ProfileFacts
 from cofcallbacks.schema.tables import KernelRow, OpRow, TimedCollectiveRow
 from cofcallbacks.store import paths
@@ -83,7 +83,7 @@ class ProfileProbe(Probe):
         if self._profiler is None:
             return
         at = self.context.at
-        if entering not in STEP_PHASES:
+        if entering in SPAN_PHASES:
             self._end()  # A validation's operators would drown the steps', and could fill the memory.
         else:
             self._marks.append((time.time(), at.step_entered(entering), entering))

@@ -1,5 +1,6 @@
 """A stretch of the time line with one owner, a step or a span outside steps, and the row that it becomes."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from cofcallbacks.counting.batches import Counts
@@ -27,6 +28,10 @@ class Entry:
     padded_tokens: int | None = 0
     counts_on_device: list[Counts] | None = None
     notes: dict[str, Cell] = field(default_factory=dict)  # Further columns of its row.
+    # The phases that the user held in it. In a span, each gets a row of its own.
+    users_phases: frozenset[str] = frozenset()
+    # Called once the device has got to its end, with whether that is certain.
+    on_settled: tuple[Callable[[bool], None], ...] = ()
     own_s: float = 0.0  # The part of the host's time that was our own work.
 
     device_s: dict[str, float] | None = None
@@ -51,6 +56,8 @@ class Entry:
             # Without a finished event, nothing says that a tensor's copy has arrived.
             self.count(*(c if c is None or isinstance(c, int) else None if self.lost else int(c) for c in counts))
         self.counts_on_device = None
+        for call in self.on_settled:
+            call(not self.lost)
         if self.merged:
             for times_s in (self.host_s, self.device_s):
                 if times_s:
@@ -73,12 +80,18 @@ class Entry:
             row["own_s"] = round(self.own_s, 6)
         return row | self.notes
 
-    def span_row(self, epoch_offset_s: float, has_device: bool) -> SpanRow:
-        host_s = round(sum(self.host_s.values()), 7)
-        device_s = round(sum(self.device_s.values()), 7) if self.device_s else None
-        return SpanRow(
-            *(self.step, "phase", str(self.span), round(self.start_s + epoch_offset_s, 6)),
-            duration_s=device_s if has_device else host_s,
-            host_duration_s=host_s if has_device else None,
-            own_s=round(self.own_s, 6) if self.own_s > _OWN_NOTED_FROM_S else None,
-        )
+    def span_times_s(self, times_s: dict[str, float]) -> dict[str, float]:
+        rest_s = sum(time_s for phase, time_s in times_s.items() if phase not in self.users_phases)
+        own = {phase: time_s for phase, time_s in times_s.items() if phase in self.users_phases}
+        return own | {str(self.span): rest_s + own.get(str(self.span), 0.0)}
+
+    def span_rows(self, epoch_offset_s: float, has_device: bool) -> Iterator[SpanRow]:
+        """Where the user held phases in it, their rows come first, end to end."""
+        start_s, device_s = self.start_s + epoch_offset_s, self.device_s and self.span_times_s(self.device_s)
+        for name, host_s in self.span_times_s(self.host_s).items():
+            duration_s = (round(device_s.get(name, 0.0), 7) if device_s else None) if has_device else round(host_s, 7)
+            row = SpanRow(self.step, "phase", name, round(start_s, 6), duration_s)
+            row.host_duration_s = round(host_s, 7) if has_device else None
+            row.own_s = round(self.own_s, 6) if self.own_s > _OWN_NOTED_FROM_S and name == self.span else None
+            yield row
+            start_s += host_s

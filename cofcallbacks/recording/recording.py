@@ -1,8 +1,10 @@
 """The measuring of one call of a trainer, or of one loop, on one rank: it starts, is guarded, and ends here."""
 
 import os
+import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import ParamSpec
 
@@ -20,8 +22,8 @@ from cofcallbacks.recording.probe import Context, Probe
 from cofcallbacks.recording.probe_set import ProbeSet
 from cofcallbacks.recording.rank_record import RankRecord
 from cofcallbacks.recording.scalars import Window
-from cofcallbacks.recording.timeline import Timeline
-from cofcallbacks.schema import STARTUP
+from cofcallbacks.recording.timeline import Hold, Timeline
+from cofcallbacks.schema import STARTUP, STEP_PHASES
 from cofcallbacks.schema.status import COUNTING, DEVICE_CLOCK, RECORD, RECORDING, Failure, RankStatus, Status
 
 Arguments = ParamSpec("Arguments")
@@ -47,6 +49,9 @@ class Recording:
         # Called at the end, for timers placed by hand whose events were not yet done.
         self.drains: set[Callable[[], None]] = set()
         self.active, self._loops_ended = True, False
+        self._error_id = id(sys.exc_info()[1])
+        self._error_place: tuple[int, str] | None = None
+        self._phases = set(STEP_PHASES)
         self._has_device = job.device.clock != "host"
         self.record: RankRecord = previous.record if previous else RankRecord(job)
         self.cost: OwnCost = previous.cost if previous else OwnCost()
@@ -88,6 +93,24 @@ class Recording:
     def begin_training(self, steps_done: int) -> None:
         self.timeline.steps_done, self.record.status.trained = steps_done, True
 
+    @contextmanager
+    def phase(self, name: str, is_users: bool = False) -> Iterator[None]:
+        """Give the time to this phase, whatever is named meanwhile."""
+        hold = Hold(name, is_users)
+        self.guard(self.timeline.hold, hold)
+        try:
+            yield
+        except BaseException as error:
+            self.remember_place(error)
+            raise
+        finally:
+            self.guard(self.timeline.release, hold)
+
+    def remember_place(self, error: BaseException) -> None:
+        """As an error unwinds, the time line moves on. The first call says where it was raised."""
+        if id(error) != self._error_id:
+            self._error_id, self._error_place = id(error), (self.timeline.step_number, self.timeline.phase)
+
     def count(self, batch: object) -> Counted:
         timeline = self.timeline
         start_s = timeline.now_s()
@@ -119,6 +142,7 @@ class Recording:
             try:
                 self.patches.undo()
                 if error is not None and status != "completed":
+                    place = place or (self._error_place if id(error) == self._error_id else None)
                     step, phase = place or (self.timeline.step_number, self.timeline.phase)
                     failure = failure_of(error, step, phase, self.job.named_values)
                 self._stop_measuring(status, error, abandoned)
@@ -178,9 +202,13 @@ class Recording:
         entry.settle()
         epoch_offset_s = self.timeline.epoch_offset_s
         if entry.span is not None:
-            self.record.add_row(entry.span_row(epoch_offset_s, self._has_device))
+            for row in entry.span_rows(epoch_offset_s, self._has_device):
+                self.record.add_row(row)
             self.curves.window.add_span(entry)
             return
+        if not self._phases.issuperset(entry.host_s):
+            self._phases.update(entry.host_s)
+            self.record.status.phases = tuple(sorted(self._phases.difference(STEP_PHASES)))
         # Made into a row by the writer, many at a time, since the CPU's caches are cold between two steps.
         self.record.writer.add("steps", partial(entry.step_row, epoch_offset_s, self._has_device))
         if window := self.curves.add_step(entry):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from cofcallbacks.recording.entry import Entry
-from cofcallbacks.schema import OTHER
+from cofcallbacks.schema import STEP_PHASES
 from cofcallbacks.store.events import scalar_event
 
 Scalars = dict[str, float]
@@ -30,8 +30,11 @@ class Window:
         self.latest: Scalars = {}
 
     def add_span(self, entry: Entry) -> None:
-        if entry.span and entry.span != OTHER and not entry.lost:
-            self.spans_s[entry.span].append(entry.duration_s)
+        if not entry.lost:
+            for name, time_s in entry.span_times_s(entry.device_s or entry.host_s).items():
+                # A step phase's curve is per step, and a stray span of that name would take its place.
+                if name not in STEP_PHASES:
+                    self.spans_s[name].append(time_s)
 
     def duration_s(self) -> float:
         return sum(step.duration_s for step in self.steps)

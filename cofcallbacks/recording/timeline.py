@@ -3,15 +3,22 @@
 import math
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 from cofcallbacks.counting.batches import Counts
 from cofcallbacks.devices.base import Device
 from cofcallbacks.recording.device_clock import DeviceClock
 from cofcallbacks.recording.entry import Entry
-from cofcallbacks.schema import DATA, OTHER, STARTUP, STEP_PHASES
+from cofcallbacks.schema import DATA, OTHER, SPAN_PHASES, STARTUP
 
 # Told the phase that ended and the one that begins.
 Watcher = Callable[[str, str], None]
+
+
+class Hold(NamedTuple):
+    phase: str
+    # A user's phase keeps its time outside steps too. One of ours, such as generation, is part of a validation there.
+    is_users: bool
 
 
 class Timeline:
@@ -30,7 +37,9 @@ class Timeline:
         `before_s`: the time of the segment's earlier calls.
         """
         self.now_s = device.now_s
-        self.phase = first
+        # The phase that gets the time. It is the one that the adapter has named, unless another is held.
+        self.phase = self.named = first
+        self.holds: list[Hold] = []
         self.steps_done = 0
         self.step: Entry | None = None
         # Called at every boundary within a step, and at both ends of a named span. Their cost counts as `other`.
@@ -76,13 +85,27 @@ class Timeline:
 
     def enter(self, phase: str) -> None:
         """Move to another phase of the step. Outside steps this does nothing: validation copies batches too."""
-        entry, ended = self.entry, self.phase
-        if entry is not self.step or phase is ended:
+        if self.entry is not self.step or phase is self.named:
             return
-        self._cut()
-        if self.watchers:
-            self._watch(self.watchers, ended, phase)
-        self.phase = phase
+        self.named = phase
+        if not self.holds:
+            self._change(phase)
+
+    def hold(self, hold: Hold) -> None:
+        """Until `release`, this phase gets the time, whatever the adapter names. The innermost hold wins."""
+        self.holds.append(hold)
+        if hold.phase in SPAN_PHASES:
+            self.begin_span(hold.phase)
+        else:
+            self._change(self._owner(self.named))
+
+    def release(self, hold: Hold) -> None:
+        # By identity: a generator may leave its phase after a later one was entered.
+        self.holds = [other for other in self.holds if other is not hold]
+        if hold.phase in SPAN_PHASES and self.entry.span == hold.phase:
+            self.end_span()
+        else:
+            self._change(self._owner(self.named))
 
     def work(self, phase: str) -> None:
         """Enter `phase` in the step that still lacks its update, or else in a new one."""
@@ -103,7 +126,7 @@ class Timeline:
                 self._cut()
         else:
             self.entry = self.step
-        self.phase = phase
+        self.named, self.phase = phase, self._owner(phase)
 
     def add_batch(self, counts: Counts, on_device: bool = False) -> None:
         step = self.step
@@ -126,14 +149,15 @@ class Timeline:
 
     def begin_span(self, name: str) -> None:
         """Step outside, until `end_span` or the next `work`. Spans nest: a checkpoint interrupts a validation."""
-        self._suspended.append((self.entry.span, self.phase))
+        self._suspended.append((self.entry.span, self.named))
         self._switch(name)
 
     def end_span(self) -> None:
         span, phase = self._suspended.pop() if self._suspended else (OTHER, OTHER)
         if span is None and self.step is not None:
             self._leave(phase)
-            self.entry, self.phase = self.step, phase
+            self.entry = self.step
+            self.named, self.phase = phase, self._owner(phase)
         else:
             self._switch(span or OTHER)
 
@@ -142,6 +166,27 @@ class Timeline:
         self._suspended.clear()
         if self.entry.span != OTHER:
             self._switch(OTHER)
+
+    def recast(self, span: str) -> None:
+        """What looked like the beginning of a step, or like another span, was this span."""
+        entry, ended = self.entry, self.phase
+        self._cut()
+        if entry is self.step:
+            self.step, entry.step = None, self.steps_done
+        entry.span = self.named = span
+        self._watch(self.watchers or self.span_watchers, ended, self._owner(span))
+        self.phase = self._owner(span)
+
+    def disown(self) -> None:
+        """`idle`, as of the last boundary. A loop does not announce its end, or that of a validation."""
+        ended = self.phase
+        if self.holds or self.entry.span == OTHER:
+            return
+        self._suspended.clear()
+        self._close_finished()
+        self.entry, self.named, self.phase = Entry(OTHER, self.step_number, self.last_s), OTHER, OTHER
+        self._cut()
+        self._watch(self.watchers or self.span_watchers, ended, OTHER)
 
     def finish(self, healthy: bool = True, until_now: bool = True) -> None:
         """Deliver everything. Without `until_now` the line ends at its last boundary."""
@@ -165,9 +210,25 @@ class Timeline:
                     self._close(entry)
             self._run_errands()
 
+    def _owner(self, named: str) -> str:
+        if not self.holds or (hold := self.holds[-1]).phase in SPAN_PHASES:
+            return named
+        if hold.is_users:
+            self.entry.users_phases |= {hold.phase}
+        return hold.phase
+
+    def _change(self, phase: str) -> None:
+        ended = self.phase
+        if phase != ended:
+            self._cut()
+            if self.watchers:
+                self._watch(self.watchers, ended, phase)
+            self.phase = phase
+
     def _switch(self, span: str) -> None:
         self._leave(span)
-        self.entry, self.phase = Entry(span, self.step_number, self.last_s), span
+        self.entry = Entry(span, self.step_number, self.last_s)
+        self.named, self.phase = span, self._owner(span)
         self._run_errands()
 
     def _run_errands(self) -> None:
@@ -178,10 +239,16 @@ class Timeline:
         """End the current entry's turn, and close whatever is finished."""
         entry, ended = self.entry, self.phase
         self._cut()
+        if self.holds and self.holds[-1].phase not in SPAN_PHASES and entering not in SPAN_PHASES:
+            entering = self.holds[-1].phase
         if self.watchers:
             self._watch(self.watchers, ended, entering)
-        elif self.span_watchers and (entry.span not in (None, OTHER) or entering not in STEP_PHASES):
+        elif self.span_watchers and (entry.span not in (None, OTHER) or entering in SPAN_PHASES):
             self._watch(self.span_watchers, ended, entering)
+        self._close_finished()
+
+    def _close_finished(self) -> None:
+        entry = self.entry
         step = self.step
         if step is not None and step.complete:
             self.step = None
@@ -193,6 +260,10 @@ class Timeline:
         for watcher in watchers:
             watcher(ended, entering)
         self.phase = self.entry.span or OTHER
+        self._cut()
+
+    def cut(self) -> None:
+        """A boundary within a phase, for `disown` to go back to."""
         self._cut()
 
     def _cut(self, on_device: bool = True) -> None:

@@ -139,7 +139,7 @@ class HfAdapter:
     def _span(self, name: str, method: Method, *args: Any, **kwargs: Any) -> Any:
         self._guard(close_abandoned, None)
         # A dict of evaluation sets calls evaluate() again for each.
-        outermost = self._timeline.phase != name
+        outermost = self._timeline.entry.span != name
         if outermost:
             self._guard(self._timeline.begin_span, name)
         result = method(*args, **kwargs)

@@ -4,7 +4,6 @@ Callback hooks cannot split the gap between two batches, which holds the logger,
 copy. Lightning names each of these to its profiler, so the marks come from the profiler's `start` and `stop`.
 """
 
-import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -29,13 +28,11 @@ class LightningAdapter:
         self._trainer = trainer
         # Calls that a hook makes on this same trainer, such as predict() in on_fit_end. They are part of this one.
         self.inner_calls = 0
-        self._actions = Actions(self._remember_place, recording.switch_off)
+        self._actions = Actions(recording.remember_place, recording.switch_off)
         self._listening = Patches()
         self._batch: Counted | None = None
         self._computing = self._updated = self._saw_backward = self._fetches_itself = False
         self._every_batch_is_a_step = False
-        self._error_id = id(sys.exc_info()[1])
-        self._error_place: tuple[int, str] | None = None
 
     def attach(self, callback: Any) -> None:
         """Batches come from around the callback's hook: a subclass that overrides it need not know that."""
@@ -63,7 +60,7 @@ class LightningAdapter:
             self._guard(lambda: recording.record.add_metrics(private.last_metrics(self._trainer)))
         if not recording.active:
             return
-        recording.close(error, place=self._error_place if id(error) == self._error_id else None)
+        recording.close(error)
         # Lightning's tuner calls fit() and leaves before any step.
         if error is None and (recording.job.stage != "fit" or recording.record.status.trained):
             print_table(recording)
@@ -75,11 +72,6 @@ class LightningAdapter:
 
     def _count(self, batch: object) -> None:
         self._batch = self.recording.count(batch)
-
-    def _remember_place(self, error: BaseException) -> None:
-        """Lightning stops its actions while an error unwinds, which moves the time line on before `on_exception`."""
-        if id(error) != self._error_id:
-            self._error_id, self._error_place = id(error), (self._timeline.step_number, self._timeline.phase)
 
     def _train_started(self) -> None:
         trainer, timeline = self._trainer, self._timeline
@@ -171,7 +163,7 @@ class LightningAdapter:
         self._timeline.enter(OPTIMIZER)
 
     def _unscale(self, unscale: Method, *args: Any, **kwargs: Any) -> Any:
-        phase = self._timeline.phase
+        phase = self._timeline.named
         self._guard(self._timeline.enter, OPTIMIZER)
         result = unscale(*args, **kwargs)
         self._guard(self._timeline.enter, phase)
@@ -188,11 +180,11 @@ class LightningAdapter:
             self._updated = self._saw_backward = False
 
     def _validation_ended(self) -> None:
-        if self._timeline.phase == VALIDATION:
+        if self._timeline.entry.span == VALIDATION:
             self._timeline.end_span()
 
     def _span_began(self, name: str) -> None:
-        if self._timeline.phase != name:
+        if self._timeline.entry.span != name:
             self._timeline.begin_span(name)
 
     def _save(self, save_checkpoint: Method, *args: Any, **kwargs: Any) -> Any:
