@@ -7,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from pytest import approx
-from support.written import START_S, failure, write_rows, write_segment
+from support.written import energy, failure, write_segment
 
 from cofcallbacks import load_run
 from cofcallbacks.analysis.comparison import compare
@@ -24,21 +24,16 @@ def kinds(summary):
     return [finding["kind"] for finding in summary["findings"]]
 
 
-def energy(seconds, **columns):
-    window = {"step": 1, "device": "GPU-a", "kind": "gpu", "method": "counter", "shared": False, "energy_j": 300.0}
-    return {"energy": [window | {"start_s": START_S + at, "duration_s": 1.0} | columns for at in range(seconds)]}
-
-
 def test_one_uncounted_step_costs_the_totals_and_no_rate():
     def row(step):
         return {"samples": None, "forward_s": 1.04} if step == 9 else {"tokens": 25, "padded_tokens": 100}
 
+    flops = {"per": "tokens", "flops": 2e9, "source": "6N", "peak_flops": 1e12, "peak_source": "given"}
     summary = summary_of(
         row=row,
         tables=energy(3),
-        energy_devices=["GPU-a"],
         why_uncounted={"samples": "a batch was a generator"},
-        flops={"per": "tokens", "flops": 2e9, "source": "6N", "peak_flops": 1e12, "peak_source": "given"},
+        facts={"energy": {"devices": ["GPU-a"]}, "flops": flops},
     )
     assert [summary[key] for key in ("samples_per_s", "tokens_per_s", "mfu")] == approx([40, 250, 0.5])
     assert (summary["j_per_sample"], summary["j_per_token"]) == approx((7.5, 1.2), rel=1e-4)
@@ -141,7 +136,7 @@ def on_two_gpus(peaks_gib, **facts):
     memory = {"source": "cuda", "peak_bytes": peak_bytes, "limit_bytes": 160 * GIB, "devices": devices}
     memory |= {"parameters_bytes": 70 * GIB, "peak_phase": "validation", "peak_step": 7}
     levels = dict.fromkeys(("ma_bytes", "mm_bytes", "mr_bytes", "rss_bytes"), peak_bytes)
-    write_rows(write_segment(memory=memory, **facts) / "rank-0/memory.jsonl", [{"step": 1, "start_s": 0, **levels}])
+    write_segment(facts={"memory": memory}, tables={"memory": [{"step": 1, "start_s": 0, **levels}]}, **facts)
     return load_run("cof").summary
 
 

@@ -109,6 +109,9 @@ def test_whatever_is_left_can_be_shown(lost):
         {"memory": {"peak_bytes": "much"}},
         {"facts": {"flops": {"per": "steps"}}},
         {"facts": {"profile": 3}},
+        {"phases": ["step"]},
+        {"tables": {"../notes": {"text": "VARCHAR"}}},
+        {"tables": {"notes": {"text": "BLOB"}}},
     ],
 )
 def test_a_status_that_does_not_fit_its_class_is_damaged(wrong):

@@ -12,6 +12,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 from support.commands import COF, COF_SWEEP, SCRIPT, cof, refused, run, write_json
 from support.records import Loop
+from support.written import write_segment
 
 from cofcallbacks import CofMem
 from cofcallbacks.analysis import series
@@ -83,12 +84,26 @@ def test_a_runs_report_draws_its_panels_and_shows_names_as_text(page):
     assert page.locator("b").count() == 0
 
 
+def test_the_users_phases_are_drawn_each_in_its_own_colour_and_named_as_text(page):
+    names = [HOSTILE, "a & 'b' \"c\"", "generation"]
+    write_segment(ranks=2, phases=names, row=lambda step: {f"{name}_s": 0.1 for name in names})
+    cof("report", "cof")
+    page.goto(Path("report.html").absolute().as_uri())
+    expect(page.locator(".chart .plot-container")).to_have_count(2)
+    shown = ["forward", "backward", "generation", *names[:2]]
+    assert page.locator(".legendtext").all_text_contents() == [*shown, "slowest step", *shown]
+    parts = page.locator(".bar span").evaluate_all("all => all.map(part => [part.title, part.style.background])")
+    assert ([name for name, _ in parts], len({colour for _, colour in parts})) == (shown, 5)
+    assert page.locator("b").count() == 0
+
+
 def test_a_sweeps_report_has_the_ranking_and_the_pareto_plot(page):
     Path("job.py").write_text(f"""
 import sys
 sys.path.insert(0, {str(Path(SCRIPT[1]).parents[1])!r})
 from cofcallbacks import CofMem
 from support.records import Loop
+from support.written import write_segment
 Loop(CofMem()).steps(10, forward=len(sys.argv[1]) / 100).recording.close()
 """)
     run(COF_SWEEP, write_json("grid.json", {"program": "job.py", "parameters": {HOSTILE: [HOSTILE, "a"]}}))
@@ -147,4 +162,4 @@ def test_thinning_keeps_a_spike():
     loop = Loop().steps(4321, forward=0.01).steps(1, forward=3.0).steps(2000, forward=0.01)
     thinned = series.phases_over_steps(loop.finish().rows)
     assert len(thinned) <= series.POINTS_MOST
-    assert thinned.nlargest(1, "slowest_s")[["slowest_step", "slowest_s"]].to_numpy().tolist() == [[4322, 3.0]]
+    assert thinned.nlargest(1, "step_s")[["slowest_step", "step_s"]].to_numpy().tolist() == [[4322, 3.0]]

@@ -24,7 +24,8 @@ FOLDS = """
 def fold(steps, seconds, score, peak):
     samples = [{"step": 1, "start_s": 0, "ma_bytes": 1, "mm_bytes": 1, "mr_bytes": 1, "rss_bytes": 1}]
     memory = {"peak_bytes": peak, "inherited_peak_bytes": 900}
-    train(steps, row=lambda step: {"forward_s": seconds, "backward_s": 0}, tables={"memory": samples}, memory=memory)
+    row = lambda step: {"forward_s": seconds, "backward_s": 0}
+    train(steps, row=row, tables={"memory": samples}, facts={"memory": memory})
     train(0, spans=[{"name": "test", "duration_s": 9}], manifest={"stage": "test"}, step=0, metrics={"score": score})
 
 if mode == "retried":

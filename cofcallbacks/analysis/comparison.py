@@ -10,6 +10,7 @@ import numpy as np
 
 from cofcallbacks.analysis.noise import Estimate, noise_between
 from cofcallbacks.analysis.outside_time import PhaseTime, for_same_work_s
+from cofcallbacks.analysis.phases import in_order
 from cofcallbacks.analysis.run import Run
 from cofcallbacks.analysis.summary_types import LaterFailure, Spread, Summary, figure
 from cofcallbacks.analysis.wording import flat
@@ -102,14 +103,14 @@ def _per_step(run: Run, unit: str) -> float:
 
 def _phase_costs_s(run: Run, unit: str) -> dict[str, float]:
     """Each phase's seconds for one token or sample."""
-    phase_s, per_step = run.summary["phase_s"], _per_step(run, unit)
-    return {phase: phase_s[phase]["mean"] / per_step if phase in phase_s else 0.0 for phase in STEP_PHASES}
+    return {phase: spread["mean"] / _per_step(run, unit) for phase, spread in run.summary["phase_s"].items()}
 
 
 def _outside_steps_s(run: Run) -> dict[str, float] | None:
     if not run.summary["complete"]:
         return None
-    return {str(phase): float(total_s) for phase, total_s in run.rows.outside_steps["total_s"].items()}
+    totals_s = run.rows.outside_steps["total_s"]
+    return {phase: float(totals_s[phase]) for phase in in_order(totals_s.index)}
 
 
 def _steps_for_work_of(first: Run, run: Run, unit: str) -> float:
@@ -147,7 +148,9 @@ def _judge(first: Run, run: Run, unit: str) -> _StepsVerdict:
     noise = noise_between(_spread(first, unit), _spread(run, unit))
     noise = None if noise is None else max(noise, _NOISE_LEAST)
     before_s, after_s = _phase_costs_s(first, unit), _phase_costs_s(run, unit)
-    changes_s = {phase: after_s[phase] - before_s[phase] for phase in STEP_PHASES}
+    changes_s = {
+        name: after_s.get(name, 0.0) - before_s.get(name, 0.0) for name in in_order(STEP_PHASES, before_s, after_s)
+    }
     phase = max(changes_s, key=lambda name: changes_s[name] * (1 if ratio < 1 else -1))
     total_s = sum(changes_s.values())
     # As a factor, so that twice as fast and twice as slow are equally far from the noise.

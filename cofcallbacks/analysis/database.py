@@ -1,17 +1,19 @@
 """A record's rows as DuckDB queries."""
 
 import glob
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import duckdb
 
-from cofcallbacks.schema import STEP_PHASES
-from cofcallbacks.schema.tables import TABLES
+from cofcallbacks.analysis.columns import sql_names, tables_of
+from cofcallbacks.schema.tables import TABLES, Columns
 from cofcallbacks.store.reader import Segment
 
 # A segment, and the name of its run where several runs are read together.
 Source = tuple[Segment, str | None]
+
+_FILE = "_cof_file"
 
 
 def connect() -> duckdb.DuckDBPyConnection:
@@ -31,43 +33,59 @@ def literal(value: str | Path | int | None) -> str:
     return "'" + str(value).replace("'", "''") + "'"
 
 
+def quoted(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
+
+
 def _run_column(sources: Sequence[Source]) -> str:
     # Only a sweep can have no source at all.
     return "" if sources and sources[0][1] is None else "run, "
 
 
-def _host_columns(table: str) -> dict[str, str]:
+def _host_columns(table: str, types: Columns) -> dict[str, str]:
     """Without a device, a time is stored once and stands for both clocks."""
-    names = {"steps": [f"{name}_s" for name in ("step", *STEP_PHASES)], "spans": ["duration_s"]}.get(table, [])
-    return {f"host_{name}": name for name in names}
+    return {f"host_{name}": name for name in types if f"host_{name}" in types} if table in ("steps", "spans") else {}
+
+
+def _scan(files: Sequence[Path], types: Columns, names: Mapping[str, str]) -> str:
+    """The files' rows under the columns' `names`, each with its file."""
+    reading = f"""[{", ".join(literal(glob.escape(str(file))) for file in files)}],
+        format = 'newline_delimited', ignore_errors = true, filename = '{_FILE}', hive_partitioning = false,
+        maximum_object_size = 1048576"""
+    if all(name == column for column, name in names.items()):
+        columns = ", ".join(f"{literal(column)}: {literal(kind)}" for column, kind in types.items())
+        return f"read_json({reading}, columns = {{{columns}}})"
+    # read_json, which is faster, refuses keys that differ only in their case.
+    pointers = {column: "/" + column.replace("~", "~0").replace("/", "~1") for column in types}
+    values = (f"TRY_CAST(json ->> {literal(pointers[c])} AS {kind}) AS {quoted(names[c])}" for c, kind in types.items())
+    return f"(SELECT {_FILE}, {', '.join(values)} FROM read_json_objects({reading}))"
 
 
 def _rows(table: str, sources: Sequence[Source], stored_as: str, columns: Sequence[str] | None = None) -> str:
-    types = TABLES[table]
+    types = tables_of([segment for segment, _ in sources])[table]
+    names = sql_names(types)
+    sql = {column: quoted(name) for column, name in names.items()}
     files = [(file, segment, rank, run) for segment, run in sources for rank, file in segment.files(stored_as)]
     place = f"{_run_column(sources)}segment, rank"
-    names = list(columns or types)
+    wanted = list(columns or types)
     if not files:
-        nulls = ", ".join(f'NULL::{types[name]} AS "{name}"' for name in names)
+        nulls = ", ".join(f"NULL::{types[column]} AS {sql[column]}" for column in wanted)
         return (
             f"SELECT {place}, {nulls} FROM (SELECT ''::VARCHAR AS run, 0::BIGINT AS segment, 0::BIGINT AS rank) LIMIT 0"
         )
-    hosts = _host_columns(table)
-    shown = ", ".join(f"coalesce({n}, {hosts[n]}) AS {n}" if n in hosts else f'"{n}"' for n in names)
+    hosts = _host_columns(table, types)
+    shown = ", ".join(f"coalesce({sql[c]}, {sql[hosts[c]]}) AS {sql[c]}" if c in hosts else sql[c] for c in wanted)
     places = ", ".join(
         f"({literal(file)}, {literal(run)}::VARCHAR, {segment.number}::BIGINT, {literal(rank)}::BIGINT)"
         for file, segment, rank, run in files
     )
-    # A torn line reads as a row of nulls. Every whole row has its first column.
+    # A torn line reads as a row of nulls. Every whole row has its first column, on which declarations may differ.
+    filled = [next(iter(types))] if table in TABLES else types
     return f"""
         SELECT {place}, {shown}
-        FROM read_json(
-            [{", ".join(literal(glob.escape(str(file))) for file, *_ in files)}],
-            format = 'newline_delimited', ignore_errors = true, filename = true, hive_partitioning = false,
-            maximum_object_size = 1048576,
-            columns = {{{", ".join(f"{literal(name)}: {literal(kind)}" for name, kind in types.items())}}}
-        ) JOIN (VALUES {places}) AS places(filename, run, segment, rank) USING (filename)
-        WHERE "{next(iter(types))}" IS NOT NULL"""
+        FROM {_scan([file for file, *_ in files], types, names)}
+        JOIN (VALUES {places}) AS places({_FILE}, run, segment, rank) USING ({_FILE})
+        WHERE {" OR ".join(f"{sql[column]} IS NOT NULL" for column in filled)}"""
 
 
 def table_query(table: str, sources: Sequence[Source], columns: Sequence[str] | None = None) -> str:
@@ -117,4 +135,6 @@ def ordered(table: str, query: str, with_run: bool = False) -> str:
         "cachegrind": "d1_misses DESC, instructions DESC, function",
         "memcheck": "kind, file, line",
     }.get(table, "rank, start_s")
+    if table not in TABLES:  # We know none of its columns, and its place comes first in each row.
+        return f"SELECT * FROM ({query}) ORDER BY ALL"
     return f"SELECT * FROM ({query}) ORDER BY {'run, ' if with_run else ''}segment, {order}"

@@ -6,6 +6,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from cofcallbacks.analysis.figures import Figures
 from cofcallbacks.analysis.gaps import INCOMPLETE, Gaps
+from cofcallbacks.analysis.phases import in_order
 from cofcallbacks.analysis.rows import Rows
 from cofcallbacks.analysis.summary_types import EnergyDevice
 from cofcallbacks.analysis.timing import NO_STEADY_STEPS, total
@@ -60,10 +61,10 @@ def _add_shares(rows: Rows, figures: Figures, by_device: list[pd.DataFrame]) -> 
         by_step_j = by_step_j.add(steps_j.groupby(level=0).sum(), fill_value=0)
         spans_j = pd.Series(_between_j(windows, spans["start_s"], spans["host_duration_s"]), index=spans["name"])
         outside_j = spans_j.groupby(level=0).sum()
-        in_steps_s = steps[[f"{phase}_s" for phase in figures["phase_s"]]].sum().rename(lambda name: name[:-2])
+        in_steps_s = steps[[f"{phase}_s" for phase in rows.phases_in(rows.steps)]].sum().rename(lambda name: name[:-2])
         in_steps_j = in_steps_s / max(in_steps_s.sum(), 1e-12) * max(0.0, windows["energy_j"].sum() - outside_j.sum())
         by_phase_j = by_phase_j.add(outside_j, fill_value=0).add(in_steps_j, fill_value=0)
-    figures.values["energy_j_estimate"] = {str(phase): float(joules) for phase, joules in by_phase_j.items()}
+    figures.values["energy_j_estimate"] = {phase: float(by_phase_j[phase]) for phase in in_order(by_phase_j.index)}
     steady = rows.steady
     if steady.empty or steady.groupby("rank")["host_step_s"].sum().max() < _SHORTEST_S:
         reason = NO_STEADY_STEPS if steady.empty else "the steady steps took under a second, too short for the sensors"

@@ -39,7 +39,9 @@ class Gaps:
 def _produced(rows: Rows, status: RankStatus, first_step: int | None, last_step: int | None) -> dict[str, int]:
     """How many rows of each table a rank must have. A resumed run's steps do not start at 1."""
     said = status.rows or {}
-    produced = {"steps": 0} | {name: count for name, count in said.items() if name in (*TABLES, "collective_times")}
+    produced = {"steps": 0} | {
+        name: count for name, count in said.items() if name in (*rows.columns, "collective_times")
+    }
     if first_step is None:
         return produced
     # Format 1 has only the step under way. On a device, a running rank's rows wait for their events.

@@ -4,7 +4,6 @@ import time
 
 from cofcallbacks.analysis.outcome import flush_interval_s, last_seen_s, status_of
 from cofcallbacks.analysis.rows import Rows
-from cofcallbacks.schema import STEP_PHASES
 
 _SILENT_INTERVALS_MOST = 6
 _STUCK_AFTER_S = 30.0
@@ -22,7 +21,8 @@ def is_making_progress(rows: Rows) -> bool:
     # A rank that hangs still writes its status, but no more rows.
     spans = rows.phase_spans
     longest_s = {str(name): time_s for name, time_s in spans.groupby("name")["host_duration_s"].max().items()}
-    longest_s |= dict.fromkeys(STEP_PHASES, rows.steps["host_step_s"].max() if len(rows.steps) else 0.0)
+    step_s = rows.steps["host_step_s"].max() if len(rows.steps) else 0.0
+    longest_s |= {phase: max(step_s, longest_s.get(phase, 0.0)) for phase in rows.step_phases}
     for rank in seen_s:
         status = segment.statuses[rank]
         open_s = status.elapsed_s - rows.covered_s.get(rank, 0.0)

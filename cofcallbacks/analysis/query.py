@@ -8,9 +8,9 @@ import duckdb
 import pandas as pd
 
 from cofcallbacks.analysis import database
-from cofcallbacks.analysis.database import Source, literal
+from cofcallbacks.analysis.columns import tables_of
+from cofcallbacks.analysis.database import Source, literal, quoted
 from cofcallbacks.errors import InputError
-from cofcallbacks.schema.tables import TABLES
 from cofcallbacks.store.cells import FORMULA_PATTERN, NUMBER_PATTERN, defuse
 
 
@@ -20,11 +20,16 @@ class Tables:
     def __init__(self, sources: Sequence[Source], runs: pd.DataFrame | None = None) -> None:
         self._sources = sources
         self._runs = runs
+        self._tables = list(tables_of([segment for segment, _ in sources]))
         self._connection = database.connect()
         if runs is not None:
             self._connection.register("given_runs", runs)
             self._connection.execute("CREATE TABLE runs AS FROM given_runs")
             self._connection.unregister("given_runs")
+
+    @property
+    def names(self) -> list[str]:
+        return [*self._tables, *([] if self._runs is None else ["runs"])]
 
     def query(self, sql: str) -> tuple[list[str], list[tuple[Any, ...]]]:
         """The columns and the rows. The query sees copies in memory, and no file."""
@@ -33,21 +38,21 @@ class Tables:
             statements = connection.extract_statements(sql)
             if len(statements) != 1 or statements[0].type != duckdb.StatementType.SELECT:
                 raise InputError("Give one query that only reads, such as: SELECT avg(step_s) FROM steps")
-            for table in TABLES:
+            for table in self._tables:
                 # Loading a table that the query never names would be wasted. Its columns are still there to list.
                 rows = "" if table in sql.lower() else " LIMIT 0"
-                connection.execute(f"CREATE TABLE {table} AS {self._select(table)}{rows}")
+                connection.execute(f"CREATE TABLE {quoted(table)} AS {self._select(table)}{rows}")
             connection.execute("SET python_enable_replacements = false")
             connection.execute("SET enable_external_access = false; SET lock_configuration = true")
             result = connection.execute(sql)
             return [column[0] for column in result.description], result.fetchall()
         except duckdb.Error as error:
-            names = ", ".join([*TABLES, *([] if self._runs is None else ["runs"])])
-            raise InputError(f"{error}\nThe tables are {names}.") from None
+            raise InputError(f"{error}\nThe tables are {', '.join(self.names)}.") from None
 
     def export(self, folder: Path, kind: str) -> list[Path]:
         """A file for each table that has rows. `kind` is csv or parquet."""
-        selects = {table: self._select(table) for table in TABLES if any(s.files(table) for s, _ in self._sources)}
+        filled = (table for table in self._tables if any(segment.files(table) for segment, _ in self._sources))
+        selects = {table: self._select(table) for table in filled}
         if self._runs is not None:
             selects["runs"] = "FROM runs"
         folder.mkdir(parents=True, exist_ok=True)
@@ -65,7 +70,7 @@ class Tables:
     def _defused(self, select: str) -> str:
         columns = []
         for name, kind, *_ in self._connection.execute(f"DESCRIBE {select}").fetchall():
-            column, alias = (f'"{text.replace(chr(34), chr(34) * 2)}"' for text in (name, defuse(name)))
+            column, alias = quoted(name), quoted(defuse(name))
             is_formula = (
                 f"regexp_matches({column}, {literal(FORMULA_PATTERN)}) "
                 f"AND NOT regexp_full_match({column}, {literal(NUMBER_PATTERN)})"

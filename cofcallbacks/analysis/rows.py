@@ -6,28 +6,33 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from cofcallbacks.analysis import database
+from cofcallbacks.analysis.columns import sql_names, tables_of
+from cofcallbacks.analysis.phases import step_phases
 from cofcallbacks.errors import InputError, suggest
-from cofcallbacks.schema import FORMAT, STEP_PHASES, warmup_steps
+from cofcallbacks.schema import FORMAT, warmup_steps
 from cofcallbacks.schema.status import Manifest, SomeFacts
-from cofcallbacks.schema.tables import TABLES
+from cofcallbacks.schema.tables import TABLES, SqlType
 from cofcallbacks.store.reader import Segment
 
-_COUNTS = ("micro_batches", "samples", "tokens", "padded_tokens")
-_TIMES = tuple(f"{name}_s" for name in ("step", *STEP_PHASES))
+_COUNTS = ("micro_batches", "samples", "tokens", "padded_tokens", "generated_tokens")
 _FLAGS = ("epoch_start", "compiled", "profiled")
-_STEP_COLUMNS = ("step", "start_s", *_COUNTS, *_TIMES, "host_step_s", "gc_s", "own_s", *_FLAGS)
+_STEP_COLUMNS = ("step", "start_s", *_COUNTS, "host_step_s", "gc_s", "own_s", *_FLAGS)
 _COUNTED_LEAST = 0.5
 _LAGS = ("lag_forward_s", "lag_backward_s")
 
 
 def read_table(name: str, segments: Sequence[Segment]) -> pd.DataFrame:
-    if name not in TABLES:
-        raise InputError(f"There is no table {name!r}. {suggest(name, TABLES)}")
+    tables = tables_of(segments)
+    if name not in tables:
+        raise InputError(f"There is no table {name!r}. {suggest(name, tables)}")
     query = database.ordered(name, database.table_query(name, [(segment, None) for segment in segments]))
     with database.connect() as connection:
-        return connection.execute(query).df()
+        table = connection.execute(query).df()
+    table.columns = pd.Index(["segment", "rank", *tables[name]])  # Unlike SQL, pandas tells names apart by case.
+    return table
 
 
 class Rows:
@@ -38,20 +43,23 @@ class Rows:
         # With the defaults, where the segment's own is lost.
         self.manifest = segment.manifest or Manifest(FORMAT)
         self.on_device = self.manifest.clock != "host"
+        self.step_phases = step_phases([segment])
+        self.columns = tables_of([segment])
+        self._times = [f"{name}_s" for name in ("step", *self.step_phases)]
         self._tables: dict[str, pd.DataFrame] = {}
         self._counts: dict[str, dict[Any, int]] = {}
 
     def table(self, name: str) -> pd.DataFrame:
         if name not in self._tables:
             # Most tables of most runs are empty, and asking DuckDB takes some milliseconds each time.
-            empty = pd.DataFrame(columns=["segment", "rank", *TABLES[name]])
+            empty = pd.DataFrame(columns=["segment", "rank", *self.columns[name]])
             self._tables[name] = read_table(name, [self.segment]) if self.segment.files(name) else empty
         return self._tables[name]
 
     @cached_property
     def steps(self) -> pd.DataFrame:
         """Only the columns that analysis uses, plus `warm_up` and `steady`. The steady rows come first, in no order."""
-        steps = self._read_numbers("steps", (*_STEP_COLUMNS, *(_LAGS if self.on_device else ())))
+        steps = self._read_numbers("steps", (*_STEP_COLUMNS, *self._times, *(_LAGS if self.on_device else ())))
         first, last = (steps["step"].min(), steps["step"].max()) if len(steps["step"]) else (0, 0)
         steps["warm_up"] = steps["step"] < first + warmup_steps(int(last - first) + 1)
         # One rank that compiles or profiles holds up all the others.
@@ -76,16 +84,19 @@ class Rows:
 
     def untimed_steps(self) -> pd.DataFrame:
         """The host's times of the steps that got no events. They are rare, so `steps` lacks these columns."""
-        hosts = [f"host_{name}" for name in _TIMES]
+        hosts = [f"host_{name}" for name in self._times]
         if self.steps["step_s"].notna().all():
             return pd.DataFrame(columns=hosts, dtype=float)
-        return pd.DataFrame(self._read_numbers("steps", ["step_s", *hosts])).query("step_s.isna()")
+        steps = pd.DataFrame(self._read_numbers("steps", ["step_s", *hosts]))
+        return steps[steps["step_s"].isna()]
 
-    def _read_numbers(self, table: str, names: Sequence[str]) -> dict[str, Any]:
+    def _read_numbers(self, table: str, names: Sequence[str]) -> dict[str, NDArray[Any]]:
         """As arrays of plain floats and flags, in no order."""
         with database.connect() as connection:
             fetched = connection.execute(database.table_query(table, [(self.segment, None)], names)).fetchnumpy()
-        return {name: _plain(table, name, fetched.pop(name)) for name in ("rank", *names)}
+        types, in_sql = self.columns[table], sql_names(self.columns[table])
+        numbers = {name: _plain(name, types[name], fetched.pop(in_sql[name])) for name in names}
+        return {"rank": np.ma.getdata(fetched["rank"]), **numbers}
 
     @cached_property
     def phase_spans(self) -> pd.DataFrame:
@@ -112,6 +123,10 @@ class Rows:
         phases = self.outside_spans.groupby("name")
         return phases[["total_s", "own_s"]].sum().assign(times=phases["step"].nunique())
 
+    def phases_in(self, steps: pd.DataFrame) -> list[str]:
+        """Those that some of these steps have a time for."""
+        return [phase for phase in self.step_phases if steps[f"{phase}_s"].notna().any()]
+
     def counted(self, count: str) -> pd.DataFrame:
         """The steady steps that have the count. None at all where they are too few to stand for the run."""
         steady = self.steady[["rank", "step", "step_s", count]]
@@ -121,7 +136,8 @@ class Rows:
     def counts(self, name: str) -> dict[Any, int]:
         """By rank, how many rows of a table's file can be read. A table that we hold anyway is not read again."""
         if name not in self._counts:
-            if name in ("energy", "collective_times"):  # Their rows are thinned, or merged into another table.
+            # Energy's rows are thinned, the collectives' times are merged, and no analysis holds a probe's own table.
+            if name == "energy" or name not in TABLES:
                 with database.connect() as connection:
                     counts = dict(connection.execute(database.count_query(name, self.segment)).fetchall())
             else:
@@ -144,10 +160,10 @@ class Rows:
         return next(filter(None, reasons), None)
 
 
-def _plain(table: str, name: str, column: Any) -> Any:
-    if name in ("rank", "step"):
+def _plain(name: str, kind: SqlType, column: Any) -> NDArray[Any]:
+    if name == "step":
         return np.ma.getdata(column)
-    if TABLES[table][name] == "BOOLEAN":
+    if kind == "BOOLEAN":
         return np.ma.filled(column, False)
     values = np.ma.getdata(column).astype(float, copy=False)
     values[np.ma.getmask(column)] = np.nan  # In place: a copy of each column doubles the time and the memory.

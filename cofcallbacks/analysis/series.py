@@ -4,7 +4,6 @@ import numpy as np
 import pandas as pd
 
 from cofcallbacks.analysis.rows import Rows
-from cofcallbacks.schema import STEP_PHASES
 
 POINTS_MOST = 600
 
@@ -16,22 +15,22 @@ def _buckets(x: "pd.Series[int]") -> "pd.Series[int]":
 
 
 def phases_over_steps(rows: Rows) -> pd.DataFrame:
-    """By step: each phase's mean over the ranks, and the slowest single step with its number.
+    """By step: each phase's mean over the ranks, and the slowest single step's `step_s` with its number.
 
     The warm-up and the profiled steps are left out: their spikes are expected, and would flatten all else.
     """
     steps = rows.steps[rows.steps["step_s"].notna() & ~rows.steps["warm_up"] & ~rows.steps["profiled"]]
     if steps.empty:
         return pd.DataFrame()
-    columns = [f"{phase}_s" for phase in STEP_PHASES if steps[f"{phase}_s"].notna().any()]
+    columns = [f"{phase}_s" for phase in rows.phases_in(steps)]
     groups = steps.groupby(_buckets(steps["step"]))
     slowest = steps.loc[groups["step_s"].idxmax()]
     means = groups[columns].sum().div(groups.size(), axis=0)
-    return means.assign(slowest_s=slowest["step_s"].to_numpy(), slowest_step=slowest["step"].to_numpy())
+    return means.assign(step_s=slowest["step_s"].to_numpy(), slowest_step=slowest["step"].to_numpy())
 
 
 def phases_by_rank(rows: Rows) -> pd.DataFrame:
-    columns = [f"{phase}_s" for phase in STEP_PHASES if rows.steady[f"{phase}_s"].notna().any()]
+    columns = [f"{phase}_s" for phase in rows.phases_in(rows.steady)]
     groups = rows.steady.groupby("rank")
     return groups[columns].sum().div(groups.size(), axis=0)
 

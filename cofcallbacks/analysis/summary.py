@@ -1,5 +1,6 @@
 """Puts a segment's summary together. docs/summary.md lists its keys."""
 
+import math
 from typing import Any, cast
 
 from msgspec.structs import asdict
@@ -17,7 +18,8 @@ from cofcallbacks.analysis.progress import is_making_progress
 from cofcallbacks.analysis.rows import Rows
 from cofcallbacks.analysis.summary_types import Summary
 from cofcallbacks.analysis.timing import add_timing
-from cofcallbacks.schema.status import RECORD, LauncherStatus, Setting
+from cofcallbacks.schema.facts import FACTS
+from cofcallbacks.schema.status import RECORD, LauncherStatus, RankStatus
 
 
 def summarise(rows: Rows, segments: int, with_findings: bool = True) -> Summary:
@@ -51,6 +53,7 @@ def summarise(rows: Rows, segments: int, with_findings: bool = True) -> Summary:
     add_energy(rows, gaps, figures)
     add_captured(rows, gaps, figures)
     summary = cast(Summary, figures.values)
+    summary["probes"] = _further_facts(statuses)
     summary["metrics"] = _finite(next((status.metrics for status in statuses if status.metrics), {}))
     summary["settings"] = _finite(next((status.settings for status in statuses if status.settings), {}))
     summary["environment"] = manifest.environment
@@ -72,6 +75,17 @@ def _launcher(status: LauncherStatus) -> dict[str, Any]:
     return {name: value for name, value in asdict(status).items() if value or name not in ("unmeasured", "parsed")}
 
 
-def _finite(values: dict[str, Setting]) -> dict[str, Setting]:
+def _further_facts(statuses: list[RankStatus]) -> dict[str, object]:
+    """Those that none of our classes describes, each from the lowest rank that has it."""
+    known = {kind.key for kind in FACTS}
+    facts = {key: value for status in reversed(statuses) for key, value in status.facts.items() if key not in known}
+    return {key: _finite(facts[key]) for key in sorted(facts)}
+
+
+def _finite(value: Any) -> Any:
     """JSON has no NaN, and a loss that diverged is worth seeing."""
-    return {name: str(v) if isinstance(v, float) and v - v != 0 else v for name, v in values.items()}
+    if isinstance(value, dict):
+        return {name: _finite(each) for name, each in value.items()}
+    if isinstance(value, list):
+        return [_finite(each) for each in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value

@@ -154,6 +154,7 @@ class Summary(Digest):
     j_per_sample: float | None
     j_per_token: float | None
     co2_g: float | None
+    probes: dict[str, object]
     metrics: dict[str, Setting]
     settings: dict[str, Setting]
     environment: dict[str, Any]

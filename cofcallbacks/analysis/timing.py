@@ -1,27 +1,32 @@
 """The summary's times, counts and rates."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import pandas as pd
 from msgspec.structs import asdict
 
 from cofcallbacks.analysis.figures import Figures
 from cofcallbacks.analysis.gaps import INCOMPLETE, Gaps
+from cofcallbacks.analysis.phases import in_order
 from cofcallbacks.analysis.rows import Rows
 from cofcallbacks.analysis.summary_types import Spread
-from cofcallbacks.schema import BACKWARD, FORWARD, FORWARD_BACKWARD, H2D, OTHER, PHASES, STEP_PHASES
+from cofcallbacks.schema import BACKWARD, FORWARD, FORWARD_BACKWARD, H2D, OTHER, PHASES
 from cofcallbacks.schema.facts import FlopsFacts
 from cofcallbacks.schema.status import COUNTING, RECORDING
 
 NO_STEPS = "no step was recorded"
 NO_STEADY_STEPS = "no step was left after the warm-up and the profiled steps"
+# A step's times are each rounded to a tenth of this.
+_ROUNDING_S = 1e-6
 _UNCOUNTED = {
     "samples": "a batch's tensors shared no length that fits the batch_size; pass CofTimer(count_samples=...)",
     "tokens": "a batch had no input_ids with an attention_mask; pass CofTimer(count_tokens=...)",
 }
 
 
-def _totals_s(steps: pd.DataFrame, spans: pd.DataFrame, clock: str) -> "pd.Series[float]":
-    in_steps = pd.Series({phase: steps[f"{clock}{phase}_s"].sum(min_count=1) for phase in STEP_PHASES}, dtype=float)
+def _totals_s(steps: pd.DataFrame, spans: pd.DataFrame, phases: Sequence[str], clock: str) -> "pd.Series[float]":
+    in_steps = pd.Series({phase: steps[f"{clock}{phase}_s"].sum(min_count=1) for phase in phases}, dtype=float)
     outside = spans.groupby("name")[f"{clock}duration_s"].sum(min_count=1).astype(float)
     return in_steps.add(outside, fill_value=0).dropna()
 
@@ -29,22 +34,27 @@ def _totals_s(steps: pd.DataFrame, spans: pd.DataFrame, clock: str) -> "pd.Serie
 def phase_totals_s(rows: Rows) -> dict[str, float]:
     """Each phase's total, as the mean over the ranks that wrote rows."""
     steps, spans = rows.steps, rows.phase_spans
-    totals = _totals_s(steps, spans, "")
+    totals = _totals_s(steps, spans, rows.step_phases, "")
     host_s = rows.covered_s
     if rows.on_device:
         # Stretches that got no events share out, by the host's clock, the time that the device's clock leaves over.
-        untimed = _totals_s(rows.untimed_steps(), spans[spans["duration_s"].isna()], "host_")
+        untimed = _totals_s(rows.untimed_steps(), spans[spans["duration_s"].isna()], rows.step_phases, "host_")
         if untimed.sum() > 0:
             totals = totals.add(untimed * max(0.0, host_s.sum() - totals.sum()) / untimed.sum(), fill_value=0)
     totals_s = {str(phase): float(total) for phase, total in totals.items()}
+    if any(status.status == "unfinished" for status in rows.segment.statuses.values()):
+        # Rows may be newer than their status, and have a phase that it does not list yet.
+        unlisted_s = steps["step_s"].sum() - sum(steps[f"{phase}_s"].sum() for phase in rows.step_phases)
+        if unlisted_s > _ROUNDING_S * len(steps):
+            totals_s[OTHER] = totals_s.get(OTHER, 0.0) + float(unlisted_s)
     for rank, status in rows.segment.statuses.items():
         # A killed rank wrote no row for the step or the span that it was in.
         open_s = status.elapsed_s - host_s.get(rank, 0.0)
         if status.status == "unfinished" and open_s > 0:
-            phase = OTHER if status.phase in STEP_PHASES else status.phase
+            phase = OTHER if status.phase in rows.step_phases else status.phase
             totals_s[phase] = totals_s.get(phase, 0.0) + open_s
     ranks = len({*host_s.index, *rows.segment.statuses})
-    return {phase: totals_s[phase] / ranks for phase in PHASES if phase in totals_s}
+    return {phase: totals_s[phase] / ranks for phase in in_order(totals_s)}
 
 
 def spread_s(times_s: "pd.Series[float]") -> Spread:
@@ -73,7 +83,8 @@ def _add_wall_alone(rows: Rows, figures: Figures) -> None:
     """Where rows are missing, the statuses still know how long the run took, but not on what."""
     elapsed_s = [status.elapsed_s for status in rows.segment.statuses.values() if RECORDING not in status.unmeasured]
     figures.put("wall_s", float(np.mean(elapsed_s)) if elapsed_s else None, INCOMPLETE)
-    figures.values["time_s"] = dict.fromkeys(phase for phase in PHASES if phase != FORWARD_BACKWARD)
+    phases = in_order(PHASES, rows.step_phases, rows.phase_spans["name"].dropna())
+    figures.values["time_s"] = dict.fromkeys(phase for phase in phases if phase != FORWARD_BACKWARD)
     figures.unmeasured |= {f"time_s.{phase}": INCOMPLETE for phase in figures["time_s"]}
 
 
@@ -83,7 +94,7 @@ def _add_phases(rows: Rows, figures: Figures) -> None:
     if not totals_s and launcher_s is not None:
         totals_s = {OTHER: launcher_s}
     figures.put("wall_s", sum(totals_s.values()) if totals_s else None, "the run ended before it wrote anything")
-    time_s: dict[str, float | None] = {phase: totals_s.get(phase, 0.0) for phase in PHASES}
+    time_s: dict[str, float | None] = {phase: totals_s.get(phase, 0.0) for phase in in_order(PHASES, totals_s)}
     unknown: dict[str, str] = {}
     if FORWARD_BACKWARD not in totals_s:
         del time_s[FORWARD_BACKWARD]
@@ -134,9 +145,7 @@ def add_timing(rows: Rows, gaps: Gaps, figures: Figures) -> None:
     no_steps = (INCOMPLETE if gaps.steps else NO_STEPS) if steps.empty else None
     no_steady = no_steps or (NO_STEADY_STEPS if steady.empty else None)
     figures.put("step_s", None if no_steady else spread_s(steady["step_s"]), no_steady or "")
-    figures.values["phase_s"] = {
-        phase: spread_s(steady[f"{phase}_s"].fillna(0)) for phase in STEP_PHASES if steady[f"{phase}_s"].notna().any()
-    }
+    figures.values["phase_s"] = {phase: spread_s(steady[f"{phase}_s"].fillna(0)) for phase in rows.phases_in(steady)}
     lacking = "some ranks wrote no steps" if 0 < steps["rank"].nunique() < rows.segment.ranks else None
     # Only the manifest says which ranks share a batch.
     if not rows.segment.manifest and not any(status.ranks == 1 for status in rows.segment.statuses.values()):

@@ -5,7 +5,6 @@ import typer
 
 from cofcallbacks.cli.options import RunOrSweepPath, SegmentName, path_and_segment
 from cofcallbacks.errors import CofError, InputError, log
-from cofcallbacks.schema.tables import TABLES
 
 
 def export(
@@ -28,7 +27,9 @@ def export(
         raise CofError(f"{path} has no rows to export. `cof read` says what it holds.")
     print("\n".join(map(str, files)))
     possible = (
-        folder.absolute() / f"{table}.{kind}" for kind, folder in folders.items() for table in (*TABLES, "runs")
+        folder.absolute() / f"{table}.{kind}"
+        for kind, folder in folders.items()
+        for table in dict.fromkeys((*tables.names, "runs"))
     )
     for file in (file for file in possible if file.exists() and file not in files):
         log.warning("cof: %s was there before, and is not of this run.", file)

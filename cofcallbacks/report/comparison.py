@@ -7,11 +7,11 @@ from typing import Any
 from rich.console import Console
 
 from cofcallbacks.analysis.comparison import ComparedRun, Comparison
+from cofcallbacks.analysis.phases import in_order
 from cofcallbacks.analysis.summary_types import Spread
 from cofcallbacks.analysis.wording import duration, number, size
 from cofcallbacks.report.content import Listing
 from cofcallbacks.report.terminal import plain, print_facts, print_listing
-from cofcallbacks.schema import PHASES, STEP_PHASES
 
 
 def label(run: ComparedRun) -> str:
@@ -66,6 +66,7 @@ def print_comparison(out: Console, comparison: Comparison) -> None:
         return row(name, [run.get(key) for run in runs], show)
 
     outside_s = [run["outside_steps_s"] or {} for run in runs]
+    in_steps = in_order(*(run["phase_s"] for run in runs))
     rows = [
         figure("status", "status", str),
         figure("steps", "steps", number),
@@ -73,9 +74,12 @@ def print_comparison(out: Console, comparison: Comparison) -> None:
         figure("samples/s", "samples_per_s", number),
         figure("tokens/s", "tokens_per_s", number),
         figure("mean step", "step_s", _mean),
-        *(row(f"  {phase}", [run["phase_s"].get(phase) for run in runs], _mean) for phase in STEP_PHASES),
+        *(row(f"  {phase}", [run["phase_s"].get(phase) for run in runs], _mean) for phase in in_steps),
         figure("outside steps", "outside_steps_s", lambda totals_s: duration(sum(totals_s.values()))),
-        *(row(f"  {phase}", [totals_s.get(phase) for totals_s in outside_s], duration) for phase in PHASES),
+        *(
+            row(f"  {phase}", [totals_s.get(phase) for totals_s in outside_s], duration)
+            for phase in in_order(*outside_s)
+        ),
         figure("peak memory", "peak_memory_bytes", size),
         figure("J/sample", "j_per_sample", number),
     ]

@@ -80,7 +80,8 @@ def failures(summary: Summary) -> list[PlacedFailure]:
         place = f"Later, in segment {later['segment']}{stage}: {_failure_place(later, later['status'])}"
         found.append((place, later))
     if failure := summary["failure"]:
-        found.append((_failure_place(failure, summary["status"]).capitalize(), failure))
+        place = _failure_place(failure, summary["status"])
+        found.append((place[0].upper() + place[1:], failure))
     return [PlacedFailure(place, each["error"], each["traceback"], each.get("advice")) for place, each in found]
 
 

@@ -6,7 +6,7 @@ import jinja2
 from plotly.offline import get_plotlyjs
 
 from cofcallbacks.analysis.summary_types import WordedFinding
-from cofcallbacks.report.charts import COLOURS, Chart
+from cofcallbacks.report.charts import Chart
 from cofcallbacks.report.content import Listing, PlacedFailure, is_numeric
 
 
@@ -17,6 +17,7 @@ class Panel:
     listing: Listing | None = None
     # The parts of a bar: a phase and its share.
     shares: list[tuple[str, float]] = field(default_factory=list)
+    colours: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     wide: bool = False
 
@@ -35,7 +36,7 @@ class Page:
 
 
 _templates = jinja2.Environment(loader=jinja2.PackageLoader("cofcallbacks.report"), autoescape=True)
-_templates.globals |= {"colours": COLOURS, "is_numeric": is_numeric}
+_templates.globals |= {"is_numeric": is_numeric}
 
 
 def render_panels(page: Page) -> str:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from cofcallbacks.analysis import series
 from cofcallbacks.analysis.memory import is_the_hosts
+from cofcallbacks.analysis.phases import in_order
 from cofcallbacks.analysis.run import Run
 from cofcallbacks.analysis.summary_types import Summary
 from cofcallbacks.analysis.wording import duration, flat, number, size
@@ -35,6 +36,7 @@ def _pairs(title: str, values: Mapping[str, object]) -> Iterator[Panel]:
 def _panels(run: Run) -> Iterator[Panel]:
     summary, rows = run.summary, run.rows
     facts = dict(content.facts(summary))
+    colours = charts.phase_colours(in_order(summary["time_s"], rows.step_phases))
 
     def notes(*labels: str) -> list[str]:
         return [facts[label] for label in labels if label in facts]
@@ -45,16 +47,22 @@ def _panels(run: Run) -> Iterator[Panel]:
         yield Panel("Missing from the record", notes=[summary["unmeasured"]["rows"]], wide=True)
     if summary["ranks"] and summary["wall_s"]:
         shares = [(phase, total_s / summary["wall_s"]) for phase, total_s in summary["time_s"].items() if total_s]
-        yield Panel("Where the wall time went", listing=content.phases(summary), shares=shares, notes=notes("GPU"))
+        yield Panel(
+            "Where the wall time went",
+            listing=content.phases(summary),
+            shares=shares,
+            colours=colours,
+            notes=notes("GPU"),
+        )
     if len(table := series.phases_over_steps(rows)):
-        yield Panel("Phases over steps", charts.phases_over_steps(table))
+        yield Panel("Phases over steps", charts.phases_over_steps(table, colours))
     if summary["memory"] and len(table := series.memory_over_steps(rows)):
         on_device = not is_the_hosts(summary["memory"]["source"])
         yield Panel("Memory", charts.memory(table, on_device), notes=notes("memory", "split"))
     if watts := series.power_over_time(rows):
         yield Panel("Power", charts.power(watts), notes=notes("energy"))
     if len(table := series.phases_by_rank(rows)) > 1:
-        yield Panel("Ranks side by side", charts.phases_by_rank(table))
+        yield Panel("Ranks side by side", charts.phases_by_rank(table, colours))
     for listing in content.captured(summary):
         yield Panel(listing.title, listing=listing)
     yield from _pairs("Settings", summary["settings"])

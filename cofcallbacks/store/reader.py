@@ -1,5 +1,6 @@
 """A segment's manifest, and the status of each part that wrote into it."""
 
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,6 +18,9 @@ from cofcallbacks.store import paths
 from cofcallbacks.store.flat_status import migrated
 
 _Parsed = TypeVar("_Parsed")
+_TAKEN_COLUMN = re.compile(r"step|start|gc|own|(host|lag)_.*")
+# A sweep has a table `runs` of its own.
+_TABLE_NAME = re.compile(r"(?!runs$)[a-z][a-z0-9_]*")
 
 
 @dataclass(frozen=True)
@@ -71,6 +75,11 @@ def _rank_status(content: dict[str, Any]) -> RankStatus:
     status = convert(migrated(content), RankStatus)
     for kind in FACTS:  # Facts that do not fit raise here, and not in the middle of an analysis.
         status.facts_of(kind)
+    # These names become columns and files.
+    if not all(name.isprintable() and not _TAKEN_COLUMN.fullmatch(name) for name in status.phases):
+        raise ValidationError("a phase cannot have a column of its own")
+    if not all(_TABLE_NAME.fullmatch(name) and "".join(each).isprintable() for name, each in status.tables.items()):
+        raise ValidationError("a table cannot be named so")
     return status
 
 

@@ -100,6 +100,7 @@ class Remedy(Enum):
 
     CHECK_RANKS_DATA = "Check that rank's disk, its share of the CPUs, and whether its samples are larger."
     CHECK_RANKS_OWN_CODE = "Look for logging or other code that runs on that rank alone."
+    CHECK_RANKS_PHASE = "Check whether that rank has more to do in {phase}, or its device is throttled or shared."
     CHECK_RANKS_DEVICE = "Check whether that rank gets longer batches, or its device is throttled or shared."
     MORE_PER_EXCHANGE = (
         "Compute more for each exchange, with {accumulating} or a larger batch. NCCL_DEBUG=INFO shows the link."

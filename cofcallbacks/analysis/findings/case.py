@@ -66,22 +66,34 @@ class Case:
         costs = pd.concat([rows[["step", "own_s"]].astype(float) for rows in (self.steps, self.rows.phase_spans)])
         own_s = costs.groupby("step")["own_s"].max()
         waits_s = slow["step"].map(own_s).fillna(0) + (slow["step"] - 1).map(own_s).fillna(0)
-        return waits_s > slow["excess_s"] / 2
+        return waits_s > self.excess_s(slow) / 2
+
+    @cached_property
+    def _settled(self) -> "pd.Series[bool]":
+        return ~self.steps["warm_up"] & ~self.steps["profiled"]
+
+    @cached_property
+    def _typical_s(self) -> "pd.Series[float]":
+        """For each step, what one like it takes."""
+        return pd.Series(self.steps.loc[self._settled, "step_s"].median(), index=self.steps.index)
+
+    def excess_s(self, steps: pd.DataFrame) -> "pd.Series[float]":
+        """Not a column, since a phase of the user's may have any column's name."""
+        return steps["step_s"] - self._typical_s.loc[steps.index]
 
     @cached_property
     def stalls(self) -> pd.DataFrame:
-        """The slowest rank's row of each step that is far slower than the rest, with its `excess_s`."""
-        steps = self.steps
-        eligible = ~steps["warm_up"] & ~steps["profiled"]
-        typical_s = steps.loc[eligible, "step_s"].median()
-        slow = steps[eligible & (steps["step_s"] > max(_STALL_FACTOR * typical_s, typical_s + _STALL_LEAST_S))]
-        slow = slow.assign(excess_s=slow["step_s"] - typical_s)
+        """The slowest rank's row of each step that is far slower than the rest."""
+        steps, typical_s = self.steps, self._typical_s
+        slow = steps[
+            self._settled & (steps["step_s"] > np.maximum(_STALL_FACTOR * typical_s, typical_s + _STALL_LEAST_S))
+        ]
         slow = slow[~self._waited_for_us(slow)]
         # The ranks that waited are as slow as the one that stalled, but they spent the time in backward.
         working_s = slow["step_s"] - slow["backward_s"].fillna(0)
         slow = slow.loc[working_s.groupby(slow["step"]).idxmax()]
         # Frequent slow steps are the run's nature, not stalls, unless we know their cause.
-        explained = slow["epoch_start"] | slow["compiled"] | (slow["gc_s"] > slow["excess_s"] / 2)
+        explained = slow["epoch_start"] | slow["compiled"] | (slow["gc_s"] > self.excess_s(slow) / 2)
         are_few = (~explained).sum() <= max(2, _FEW * self.summary["steps"])
         return pd.DataFrame(slow if are_few else slow[explained])
 

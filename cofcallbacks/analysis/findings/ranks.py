@@ -9,7 +9,7 @@ from cofcallbacks.schema import BACKWARD, DATA, FORWARD, H2D, OPTIMIZER, OTHER, 
 
 # Ranks leave backward together. A delay comes before the wait that it causes, so the first phase in this order in
 # which a rank stands out names the culprit. Backward itself holds the waiting, and so proves nothing.
-_AFTER_BACKWARD = (OPTIMIZER, OTHER, DATA, H2D, FORWARD)
+_BEFORE_THE_PASSES = (OPTIMIZER, OTHER, DATA, H2D)
 _REMEDIES = {DATA: Remedy.CHECK_RANKS_DATA, OTHER: Remedy.CHECK_RANKS_OWN_CODE}
 
 
@@ -21,9 +21,14 @@ def _outlier(times_s: "pd.Series[float]") -> tuple[int, float]:
 def straggler(case: Case) -> Finding | None:
     if case.usual["rank"].nunique() < 2:
         return None
-    by_rank = case.usual.groupby("rank")[["step_s", *(f"{p}_s" for p in _AFTER_BACKWARD)]].median().fillna(0)
+    # Where in a step the further phases lie is not recorded. Generation and its like come before the passes.
+    further = [phase for phase in case.rows.step_phases if phase not in STEP_PHASES]
+    phases = [*_BEFORE_THE_PASSES, *further, FORWARD]
+    groups = case.usual.groupby("rank")[["step_s", *(f"{phase}_s" for phase in phases)]]
+    # A phase that only some steps have counts for its share of them.
+    by_rank = groups.median().fillna(0) * groups.count().div(groups.size(), axis=0)
     step_s = by_rank["step_s"].median()
-    suspects = [(phase, *_outlier(by_rank[f"{phase}_s"])) for phase in _AFTER_BACKWARD]
+    suspects = [(phase, *_outlier(by_rank[f"{phase}_s"])) for phase in phases]
     # The rank that arrives last has the shortest collectives.
     timed = case.rows.table("collectives").dropna(subset="duration_s")
     in_collectives_s = timed.groupby(["rank", "step"])["duration_s"].max().groupby("rank").median().astype(float)
@@ -33,7 +38,7 @@ def straggler(case: Case) -> Finding | None:
         lost_s = delay_s * case.summary["steps"]
         if delay_s >= 0.005 and delay_s >= 0.15 * step_s and lost_s >= LOST_LEAST_S / 2:
             evidence = [Evidence.LATE_AT_COLLECTIVES if phase == BACKWARD else Evidence.LATE_IN_PHASE]
-            remedy = _REMEDIES.get(phase, Remedy.CHECK_RANKS_DEVICE)
+            remedy = _REMEDIES.get(phase, Remedy.CHECK_RANKS_PHASE if phase in further else Remedy.CHECK_RANKS_DEVICE)
             figures: Quoted = {"rank": rank, "phase": phase, "delay_s": delay_s, "share": min(1.0, delay_s / step_s)}
             return Finding("straggler", evidence, [remedy], figures, case.speedup(lost_s), rank)
     return None
@@ -44,7 +49,7 @@ def communication(case: Case) -> Finding | None:
     if not gpu or gpu["overlap"] is None:
         return None
     share = gpu["comm_s"] * (1 - gpu["overlap"]) / gpu["span_s"]
-    lost_s = share * case.over_the_run_s(*STEP_PHASES)
+    lost_s = share * case.over_the_run_s(*case.rows.step_phases)
     if share < 0.15 or lost_s < LOST_LEAST_S:
         return None
     figures = {"share": share, "overlap": gpu["overlap"]}

@@ -6,41 +6,53 @@ import pandas as pd
 from cofcallbacks.analysis.advice.sentences import Evidence, Remedy
 from cofcallbacks.analysis.advice.voice import Quoted
 from cofcallbacks.analysis.findings.case import LOST_LEAST_S, Case, Finding
-from cofcallbacks.schema import BACKWARD, DATA, FORWARD, FORWARD_BACKWARD, STEP_PHASES
-
-_TIMES = [f"{phase}_s" for phase in STEP_PHASES]
+from cofcallbacks.schema import BACKWARD, DATA, FORWARD, FORWARD_BACKWARD, OTHER
 
 
-def _grown_phase(slow: pd.DataFrame, usual: pd.DataFrame) -> str:
-    return str((slow[_TIMES].mean().fillna(0) - usual[_TIMES].median().fillna(0)).idxmax()).removesuffix("_s")
+def _grown_phase(case: Case, slow: pd.DataFrame, usual: pd.DataFrame) -> str:
+    # A phase counts as 0 in the steps that lack it.
+    growth_s = {
+        phase: slow[f"{phase}_s"].fillna(0).mean() - np.nan_to_num(usual[f"{phase}_s"].fillna(0).median())
+        for phase in case.rows.phases_in(slow)
+    }
+    return max(growth_s, key=lambda phase: growth_s[phase], default=OTHER)
 
 
-def _stall_cause(stalls: pd.DataFrame, phase: str) -> tuple[Evidence, Remedy]:
-    half_s = stalls["excess_s"].sum() / 2
+def _stall_cause(stalls: pd.DataFrame, excess_s: "pd.Series[float]", phase: str) -> tuple[Evidence, Remedy]:
+    half_s = excess_s.sum() / 2
     if stalls["gc_s"].sum() > half_s:
         return Evidence.STALLS_IN_GC, Remedy.FREEZE_GC
-    if stalls.loc[stalls["compiled"], "excess_s"].sum() > half_s:
+    if excess_s[stalls["compiled"]].sum() > half_s:
         return Evidence.STALLS_IN_RECOMPILE, Remedy.FIXED_SHAPES
-    if phase == DATA and stalls.loc[stalls["epoch_start"], "excess_s"].sum() > half_s:
+    if phase == DATA and excess_s[stalls["epoch_start"]].sum() > half_s:
         return Evidence.STALLS_IN_RESTART, Remedy.LASTING_WORKERS
     return Evidence.STALLS_IN_PHASE, Remedy.LOOK_AT_STEPS
 
 
 def stall(case: Case) -> Finding | None:
     stalls = case.stalls
-    lost_s = stalls["excess_s"].sum()
+    excess_s = case.excess_s(stalls)
+    lost_s = excess_s.sum()
     if lost_s < LOST_LEAST_S or lost_s < 0.05 * case.wall_s:
         return None
-    worst = stalls.sort_values("excess_s").iloc[-1]
-    phase = _grown_phase(stalls, case.usual)
-    evidence, remedy = _stall_cause(stalls, phase)
-    figures = {"stalls": len(stalls), "steps": case.summary["steps"], "lost_s": lost_s, "phase": phase}
-    figures |= {"step": int(worst["step"]), "step_s": worst["step_s"], "usual_s": worst["step_s"] - worst["excess_s"]}
+    worst = stalls.loc[excess_s.sort_values().index].iloc[-1]
+    phase = _grown_phase(case, stalls, case.usual)
+    evidence, remedy = _stall_cause(stalls, excess_s, phase)
+    figures: Quoted = {
+        "stalls": len(stalls),
+        "steps": case.summary["steps"],
+        "lost_s": lost_s,
+        "phase": phase,
+        "step": int(worst["step"]),
+        "step_s": worst["step_s"],
+        "usual_s": worst["step_s"] - excess_s.max(),
+    }
     return Finding("stall", [evidence], [remedy], figures, case.speedup(lost_s))
 
 
 def slowdown(case: Case) -> Finding | None:
-    by_step = case.usual.groupby("step")[["step_s", "padded_tokens", "samples", *_TIMES]].mean()
+    times = [f"{phase}_s" for phase in ("step", *case.rows.step_phases)]
+    by_step = case.usual.groupby("step")[["padded_tokens", "samples", *times]].mean()
     if len(by_step) < 40:
         return None
     # Per unit of work, so that a curriculum of longer and longer batches is no slowdown.
@@ -56,7 +68,7 @@ def slowdown(case: Case) -> Finding | None:
     if not (steadily and last_s >= 1.3 * first_s and last_s - first_s >= 0.002 and lost_s >= LOST_LEAST_S):
         return None
     fifth = len(by_step) // 5
-    phase = _grown_phase(by_step.tail(fifth), by_step.head(fifth))
+    phase = _grown_phase(case, by_step.tail(fifth), by_step.head(fifth))
     figures: Quoted = {"first_s": first_s, "last_s": last_s, "phase": phase}
     return Finding("slowdown", [Evidence.STEP_GREW], [Remedy.LOOK_FOR_GROWTH], figures, case.speedup(lost_s))
 
