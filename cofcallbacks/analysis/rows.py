@@ -1,7 +1,7 @@
 """The tables of one or more segments, as DataFrames."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -123,9 +123,27 @@ class Rows:
         phases = self.outside_spans.groupby("name")
         return phases[["total_s", "own_s"]].sum().assign(times=phases["step"].nunique())
 
+    @cached_property
+    def unseen(self) -> dict[str, str]:
+        """The phases that some rank could not see, and has no time for, each with the reason."""
+
+        @cache
+        def ranks_with(phase: str) -> set[int]:
+            steps, spans = self.steps, self.phase_spans
+            in_steps = steps.loc[steps[f"{phase}_s"] > 0, "rank"].unique() if phase in self.step_phases else ()
+            return {*in_steps, *spans.loc[spans["name"] == phase, "rank"]}
+
+        return {
+            phase: reason
+            for rank, status in reversed(self.segment.statuses.items())
+            for phase, reason in status.unseen.items()
+            if rank not in ranks_with(phase)
+        }
+
     def phases_in(self, steps: pd.DataFrame) -> list[str]:
-        """Those that some of these steps have a time for."""
-        return [phase for phase in self.step_phases if steps[f"{phase}_s"].notna().any()]
+        """Those that some of these steps have a time for. A 0 is no time, where the phase could not be seen."""
+        times_s = {phase: steps[f"{phase}_s"] for phase in self.step_phases}
+        return [phase for phase, s in times_s.items() if (s > 0 if phase in self.unseen else s.notna()).any()]
 
     def counted(self, count: str) -> pd.DataFrame:
         """The steady steps that have the count. None at all where they are too few to stand for the run."""

@@ -102,9 +102,12 @@ def _add_phases(rows: Rows, figures: Figures) -> None:
         unknown |= dict.fromkeys((FORWARD, BACKWARD), "the code calls backward() itself; see forward_backward")
     if H2D not in totals_s:
         unknown[H2D] = "the trainer made no copy of its own; a copy inside the loader counts as data"
+    unknown |= {phase: reason for phase, reason in rows.unseen.items() if not totals_s.get(phase)}
     if not rows.segment.statuses:
         unknown = {phase: rows.absent("CofTimer") for phase in time_s if phase not in totals_s}
-    figures.values["time_s"] = time_s | dict.fromkeys(unknown)
+    figures.values["time_s"] = {
+        phase: None if phase in unknown else time_s[phase] for phase in in_order(time_s, unknown)
+    }
     figures.unmeasured |= {f"time_s.{phase}": reason for phase, reason in unknown.items()}
 
 

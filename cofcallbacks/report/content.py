@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, cast
 from cofcallbacks.analysis.memory import SPLIT, fullest_gpu, is_the_hosts
 from cofcallbacks.analysis.summary_types import Digest, Failure, GpuActivity, Memory, Summary, WordedFinding, figure
 from cofcallbacks.analysis.wording import duration, number, size
+from cofcallbacks.schema import DATA
 from cofcallbacks.schema.status import COUNTING, DEVICE_CLOCK, LOGGER, RECORD
 
 _PARTS = {
@@ -155,6 +156,9 @@ def facts(summary: Summary) -> list[tuple[str, str]]:
     if summary["mfu"] is not None and summary["mfu_basis"]:
         speeds.append(f"MFU {summary['mfu']:.1%} of {summary['mfu_basis']['peak_flops'] / 1e12:g} TFLOPS")
     lines = [("speed", ", ".join(speeds))] if speeds else []
+    # Where no phase has a total, or there is no step, the reason is another, and is given elsewhere.
+    if summary["steps"] and summary["time_s"][DATA] is None and any(summary["time_s"].values()):
+        lines.insert(0, (DATA, f"not seen: {summary['unmeasured'][f'time_s.{DATA}']}"))
     if summary["memory"]:
         lines += _memory_facts(summary["memory"], summary["peak_memory_bytes"])
     if summary["energy_j"] is not None:

@@ -36,6 +36,7 @@ def _pairs(title: str, values: Mapping[str, object]) -> Iterator[Panel]:
 def _panels(run: Run) -> Iterator[Panel]:
     summary, rows = run.summary, run.rows
     facts = dict(content.facts(summary))
+    unseen = [f"data was {facts['data']}"] if "data" in facts else []
     colours = charts.phase_colours(in_order(summary["time_s"], rows.step_phases))
 
     def notes(*labels: str) -> list[str]:
@@ -52,7 +53,7 @@ def _panels(run: Run) -> Iterator[Panel]:
             listing=content.phases(summary),
             shares=shares,
             colours=colours,
-            notes=notes("GPU"),
+            notes=unseen + notes("GPU"),
         )
     if len(table := series.phases_over_steps(rows)):
         yield Panel("Phases over steps", charts.phases_over_steps(table, colours))

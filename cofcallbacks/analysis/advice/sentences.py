@@ -21,6 +21,7 @@ class Evidence(Enum):
     PHASE_TOOK_AT_STEPS = "{phase:capital} took {lost_s}, {share:.0%} of the run, at {times} of {steps} steps."
     OTHER_IN_STEPS = "{other_code} took {lost_s}, {share:.0%} of the run, most of it within steps."
     OTHER_BETWEEN_STEPS = "{other_code} took {lost_s}, {share:.0%} of the run, most of it between or after epochs."
+    LOADING_IN_OTHER = "The wait for data could not be seen, so the loading lies in other too."
 
     STALLS_IN_GC = _STALLS % "garbage collection"
     STALLS_IN_RECOMPILE = _STALLS % "a recompile"
@@ -75,6 +76,7 @@ class Remedy(Enum):
     SAVE_LESS = "Save less often, or in the background with `torch.distributed.checkpoint.async_save`."
     SAVE_FEWER_STEPS = "Save at fewer steps, or in the background with `torch.distributed.checkpoint.async_save`."
     SPLIT_OTHER = 'Split it with `with cofphase("name"):` around each part, to find the slow one.'
+    MARK_LOADING = 'Put the loading in `with cofphase("data"):` to tell it from the rest.'
 
     FREEZE_GC = "Call gc.freeze() once the model and the data are built, or keep fewer objects."
     FIXED_SHAPES = "Pad to a few fixed shapes, or compile with dynamic=True. TORCH_LOGS=recompiles says why."

@@ -2,11 +2,13 @@
 
 import math
 
+from cofcallbacks.analysis.advice.sentences import Evidence, Remedy
 from cofcallbacks.analysis.advice.voice import Voice
 from cofcallbacks.analysis.findings import device, memory, ranks, steps, waits
 from cofcallbacks.analysis.findings.case import Case, Finding
 from cofcallbacks.analysis.rows import Rows
 from cofcallbacks.analysis.summary_types import Summary, WordedFinding
+from cofcallbacks.schema import DATA, OTHER
 
 _RULES = (
     waits.slow_input,
@@ -28,6 +30,14 @@ _STRAGGLER_SYMPTOMS = ("straggler", "input", "stall", "communication", "other")
 _AS_BAD_AS = {"memory_leak": math.inf, "launch_bound": 1.3, "memory_pressure": 1.1}
 
 
+def _with_hidden_loading(finding: Finding) -> Finding:
+    """Where the wait for data was not seen, it may be all that a finding about `other` has found."""
+    if OTHER not in (finding.kind, finding.figures.get("phase")):
+        return finding
+    evidence, remedies = [*finding.evidence, Evidence.LOADING_IN_OTHER], [*finding.remedies, Remedy.MARK_LOADING]
+    return finding._replace(evidence=evidence, remedies=remedies)
+
+
 def _worded(finding: Finding, voice: Voice) -> WordedFinding:
     return {
         "kind": finding.kind,
@@ -43,6 +53,8 @@ def find(rows: Rows, summary: Summary, voice: Voice) -> list[WordedFinding]:
         return []
     case = Case(rows, summary, voice.setting)
     found = [finding for rule in _RULES if (finding := rule(case))]
+    if DATA in rows.unseen:
+        found = [_with_hidden_loading(finding) for finding in found]
 
     def badness(finding: Finding) -> tuple[float, bool]:
         if finding.kind == "straggler":

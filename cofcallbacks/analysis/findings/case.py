@@ -11,6 +11,7 @@ from cofcallbacks.analysis.advice.sentences import Evidence, Remedy
 from cofcallbacks.analysis.advice.voice import Quoted
 from cofcallbacks.analysis.rows import Rows
 from cofcallbacks.analysis.summary_types import Summary
+from cofcallbacks.schema import OTHER
 from cofcallbacks.schema.status import Setting
 
 # Nobody should change their code for less. This floor is what keeps a tiny run free of findings.
@@ -52,6 +53,9 @@ class Case:
     def steps(self) -> pd.DataFrame:
         """Without our own cost, which lies in `other`. A device's clock may have seen less of it than the host's."""
         steps = self.rows.steps.copy(deep=False)
+        # What one rank could not see counts as `other` on all, or that rank would seem to differ from the rest.
+        for column in (f"{phase}_s" for phase in self.rows.step_phases if phase in self.rows.unseen and phase != OTHER):
+            steps["other_s"], steps[column] = steps["other_s"].add(steps[column], fill_value=0), np.nan
         ours_s = np.minimum(steps["own_s"].fillna(0), steps["other_s"].fillna(0))
         steps["other_s"], steps["step_s"] = steps["other_s"] - ours_s, steps["step_s"] - ours_s
         return steps

@@ -30,7 +30,7 @@ def slow_input(case: Case) -> Finding | None:
 def _large_share(case: Case, phase: str, share_least: float, remedy: Remedy) -> Finding | None:
     # From the summary, which has the span too that a running or killed rank is in.
     lost_s = (case.summary["time_s"][phase] or 0.0) - case.outside_steps(phase, "own_s")
-    if lost_s < LOST_LEAST_S or lost_s < share_least * case.wall_s:
+    if phase in case.rows.unseen or lost_s < LOST_LEAST_S or lost_s < share_least * case.wall_s:
         return None
     steps = case.summary["steps"]
     times = min(int(case.outside_steps(phase, "times")), steps)

@@ -1,0 +1,59 @@
+"""Records of a loop without a trainer: what it cannot show is null, with a remedy in that loop's terms."""
+
+import pytest
+from pytest import approx
+from rich.console import Console
+from support.written import as_rank, write_segment
+
+from cofcallbacks import load_run
+from cofcallbacks.report.page import render_panels
+from cofcallbacks.report.run_page import run_page
+from cofcallbacks.report.terminal import print_summary
+
+TORCH = {"framework": "torch"}
+NO_LOADER = {"data": "there is no DataLoader; mark the loading"}
+
+
+def terminal(path="cof", short=True):
+    out, record = Console(width=300, markup=False), load_run(path)
+    with out.capture() as said:
+        print_summary(out, record.summary, record.path, short)
+    return " ".join(said.get().split())
+
+
+def page(path="cof"):
+    return render_panels(run_page(load_run(path)))
+
+
+@pytest.mark.parametrize("columns", [{}, {"data_s": 0.0}])
+def test_a_phase_that_could_not_be_seen_is_null_with_its_reason(columns):
+    write_segment(manifest=TORCH, unseen=NO_LOADER | {"h2d": "copies are not followed"}, row=lambda step: columns)
+    summary = load_run("cof").summary
+    assert (summary["time_s"]["data"], "data" in summary["phase_s"], summary["wall_s"]) == (None, False, approx(2))
+    assert summary["unmeasured"]["time_s.h2d"] == "copies are not followed"
+    for said in (terminal(), terminal(short=False), page()):
+        assert f"not seen: {NO_LOADER['data']}" in said
+
+
+def test_rows_that_hold_time_for_it_outweigh_the_status():
+    write_segment(manifest=TORCH, unseen=NO_LOADER, row=lambda step: {"data_s": 0.1})
+    summary = load_run("cof").summary
+    assert (summary["time_s"]["data"], "time_s.data" in summary["unmeasured"]) == (approx(2), False)
+    assert ([each["kind"] for each in summary["findings"]], "not seen" in terminal()) == (["input"], False)
+
+
+@pytest.mark.parametrize("unseen", [{}, NO_LOADER])
+def test_a_finding_about_other_says_where_unseen_loading_lies(unseen):
+    write_segment("often", manifest=TORCH, unseen=unseen, row=lambda step: {"other_s": 0.2})
+    write_segment("once", manifest=TORCH, unseen=unseen, row=lambda step: {"other_s": 1.0 * (step == 9)})
+    for path, kind in (("often", "other"), ("once", "stall")):
+        (finding,) = load_run(path).summary["findings"]
+        says_so = "the loading lies in other" in finding["evidence"], 'cofphase("data")' in finding["advice"]
+        assert (finding["kind"], *says_so) == (kind, bool(unseen), bool(unseen))
+
+
+def test_a_rank_that_sees_its_loading_is_no_straggler_beside_one_that_does_not():
+    folder = write_segment(ranks=2, manifest=TORCH, row=lambda step: {"data_s": 0.04})
+    as_rank(folder, 1, unseen=NO_LOADER, row=lambda step: {"other_s": 0.04})
+    summary = load_run("cof").summary
+    assert (summary["findings"], summary["wall_s"]) == ([], approx(2.8))
