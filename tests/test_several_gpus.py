@@ -11,7 +11,7 @@ from support.rigs import Simulated
 from support.simulated import Gpu
 
 from cofcallbacks import CofEnergy, CofMem, CofTimer, load_run
-from cofcallbacks.devices import cuda
+from cofcallbacks.devices import choice
 from cofcallbacks.schema import GIB
 
 
@@ -42,8 +42,8 @@ def test_memory_energy_and_mfu_are_of_all_the_gpus(way, nvml, monkeypatch):
 def test_the_gpus_that_a_model_is_on(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
     model = torch.nn.Sequential(torch.nn.DataParallel(torch.nn.Identity()))
-    assert cuda.gpus_of(model) == []
+    assert choice.gpus_of(model) == []
     model[0].device_ids = [0, 3]
     places = ["cuda:1", "cpu", "meta", "cuda:3"]
     model.parameters = lambda: [SimpleNamespace(device=torch.device(place)) for place in places]
-    assert cuda.gpus_of(model) == [0, 1, 3]
+    assert choice.gpus_of(model) == [0, 1, 3]

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -130,10 +131,53 @@ class CudaDevice(Device):
         return count.to("cpu", non_blocking=True) if count.device.index == self._index else None
 
 
-def gpus_of(model: torch.nn.Module) -> list[int]:
-    """Those that hold its weights, as under a `device_map`, or that a DataParallel inside it copies them to."""
-    if torch.cuda.device_count() < 2:
-        return []
-    copied_to = (i for part in model.modules() if isinstance(part, torch.nn.DataParallel) for i in part.device_ids)
-    holding = (weights.device.index for weights in model.parameters() if weights.device.type == KIND)
-    return sorted({*copied_to, *holding})
+class Cuda:
+    """The `Vendor`. `api` is `torch.cuda`, or a simulation of it."""
+
+    kind = KIND
+
+    def __init__(self, api: Any = torch.cuda) -> None:
+        self._api = api
+
+    def is_available(self) -> bool:
+        return bool(self._api.is_available())
+
+    def count(self) -> int:
+        return int(self._api.device_count())
+
+    def device(self, index: int | None) -> CudaDevice:
+        return CudaDevice(index, self._api)
+
+    def current(self) -> int | None:
+        return self._api.current_device() if self._api.is_initialized() else None
+
+    def has_used(self, index: int) -> bool:
+        # The allocator's own books, which it reads without the driver. The peak outlasts `empty_cache`.
+        stats = self._api.is_initialized() and self._api.memory_stats_as_nested_dict(index)
+        return bool(stats and (stats["reserved_bytes"]["all"]["current"] or stats["allocated_bytes"]["all"]["peak"]))
+
+    def indices_of(self, model: torch.nn.Module) -> list[int]:
+        if self.count() < 2:
+            return []
+        copied_to = (i for part in model.modules() if isinstance(part, torch.nn.DataParallel) for i in part.device_ids)
+        holding = (weights.device.index for weights in model.parameters() if weights.device.type == KIND)
+        return sorted({*copied_to, *holding})
+
+    def wait_for(self, indices: Iterable[int]) -> None:
+        for index in filter(self.has_used, indices):
+            self._api.synchronize(index)
+
+    def read_memory(self) -> tuple[str, MemoryReading]:
+        if not self._api.is_initialized():
+            return CudaMemory.source, MemoryReading(0, 0, 0, 0)  # True, and it creates no context.
+        return CudaMemory.source, self.device(None).memory().read()
+
+    def start_profiler(self) -> None:
+        torch.cuda.profiler.start()
+
+    def stop_profiler(self) -> None:
+        torch.cuda.profiler.stop()
+
+    def named_range(self, name: str) -> AbstractContextManager[object]:
+        marked: AbstractContextManager[object] = torch.cuda.nvtx.range(name)
+        return marked

@@ -138,8 +138,16 @@ class Gpu:
     def current_stream(self, index=None):
         return self.cards[self.index if index is None else index].current
 
-    def synchronize(self):
-        self.clock.now_s = max(self.clock(), *(stream.free_s for stream in self.cards[self.index].streams))
+    def synchronize(self, index=None):
+        card = self.cards[self.index if index is None else index]
+        card.has_context = True
+        self.clock.now_s = max(self.clock(), *(stream.free_s for stream in card.streams))
+
+    def is_available(self):
+        return True
+
+    def device_count(self):
+        return len(self.cards)
 
     def is_initialized(self):
         return any(card.has_context for card in self.cards)

@@ -8,8 +8,7 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from cofcallbacks.adapters.hf import work as hf_work
-from cofcallbacks.devices.choice import device_for
-from cofcallbacks.devices.cuda import gpus_of
+from cofcallbacks.devices.choice import device_for, gpus_of
 from cofcallbacks.recording.job import Job
 from cofcallbacks.recording.scalars import Scalars, Sink, to_summary_writer
 from cofcallbacks.schema import H2D

@@ -16,7 +16,7 @@ from cofcallbacks.adapters.lightning.actions import Actions
 from cofcallbacks.adapters.lightning.job import training_settings
 from cofcallbacks.adapters.lightning.work import training_loaders
 from cofcallbacks.counting.batches import Counted
-from cofcallbacks.devices.cuda import gpus_of
+from cofcallbacks.devices.choice import gpus_of
 from cofcallbacks.patching import Method, Patches
 from cofcallbacks.recording.recording import Recording
 from cofcallbacks.schema import BACKWARD, CHECKPOINT, DATA, FORWARD, H2D, OPTIMIZER, OTHER, PREDICT, TEST, VALIDATION
