@@ -12,24 +12,24 @@ from cofcallbacks.schema import VERSION
 
 if TYPE_CHECKING:
     from cofcallbacks.analysis.run import load_run as load_run
+    from cofcallbacks.by_hand.csv_rows import cofcsv as cofcsv
+    from cofcallbacks.by_hand.logger import coflogger as coflogger
+    from cofcallbacks.by_hand.memory import cofmem as cofmem
+    from cofcallbacks.by_hand.nsys import cofnsys as cofnsys
+    from cofcallbacks.by_hand.tensorboard_rows import coftb as coftb
+    from cofcallbacks.by_hand.timers import coftimer as coftimer
     from cofcallbacks.callbacks.public import CofComm as CofComm
     from cofcallbacks.callbacks.public import CofEnergy as CofEnergy
     from cofcallbacks.callbacks.public import CofMem as CofMem
     from cofcallbacks.callbacks.public import CofProfiler as CofProfiler
     from cofcallbacks.callbacks.public import CofTimer as CofTimer
-    from cofcallbacks.manual.csv_rows import cofcsv as cofcsv
-    from cofcallbacks.manual.energy_log import Measurement as Measurement
-    from cofcallbacks.manual.energy_monitor import EnergyMonitor as EnergyMonitor
-    from cofcallbacks.manual.energy_replay import ReplayEnergyMonitor as ReplayEnergyMonitor
-    from cofcallbacks.manual.env_report import configure_excepthook as configure_excepthook
-    from cofcallbacks.manual.env_report import disable_env_report as disable_env_report
-    from cofcallbacks.manual.env_report import enable_env_report as enable_env_report
-    from cofcallbacks.manual.env_report import print_env as print_env
-    from cofcallbacks.manual.logger import coflogger as coflogger
-    from cofcallbacks.manual.memory import cofmem as cofmem
-    from cofcallbacks.manual.nsys import cofnsys as cofnsys
-    from cofcallbacks.manual.tensorboard_rows import coftb as coftb
-    from cofcallbacks.manual.timers import coftimer as coftimer
+    from cofcallbacks.energy_windows.log import Measurement as Measurement
+    from cofcallbacks.energy_windows.monitor import EnergyMonitor as EnergyMonitor
+    from cofcallbacks.energy_windows.replay import ReplayEnergyMonitor as ReplayEnergyMonitor
+    from cofcallbacks.env_report.after_error import configure_excepthook as configure_excepthook
+    from cofcallbacks.env_report.after_error import disable_env_report as disable_env_report
+    from cofcallbacks.env_report.after_error import enable_env_report as enable_env_report
+    from cofcallbacks.env_report.report import print_env as print_env
 
 __version__ = VERSION
 
@@ -40,16 +40,17 @@ if os.environ.get("COF_OPENED") and "cof_opened" not in sys.modules:
 _NAMES_BY_MODULE = {
     "analysis.run": ["load_run"],
     "callbacks.public": ["CofComm", "CofEnergy", "CofMem", "CofProfiler", "CofTimer"],
-    "manual.csv_rows": ["cofcsv"],
-    "manual.energy_log": ["Measurement"],
-    "manual.energy_monitor": ["EnergyMonitor"],
-    "manual.energy_replay": ["ReplayEnergyMonitor"],
-    "manual.env_report": ["configure_excepthook", "disable_env_report", "enable_env_report", "print_env"],
-    "manual.logger": ["coflogger"],
-    "manual.memory": ["cofmem"],
-    "manual.nsys": ["cofnsys"],
-    "manual.tensorboard_rows": ["coftb"],
-    "manual.timers": ["coftimer"],
+    "by_hand.csv_rows": ["cofcsv"],
+    "energy_windows.log": ["Measurement"],
+    "energy_windows.monitor": ["EnergyMonitor"],
+    "energy_windows.replay": ["ReplayEnergyMonitor"],
+    "env_report.after_error": ["configure_excepthook", "disable_env_report", "enable_env_report"],
+    "env_report.report": ["print_env"],
+    "by_hand.logger": ["coflogger"],
+    "by_hand.memory": ["cofmem"],
+    "by_hand.nsys": ["cofnsys"],
+    "by_hand.tensorboard_rows": ["coftb"],
+    "by_hand.timers": ["coftimer"],
 }
 _MODULES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
 __all__ = list(_MODULES)

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cofcallbacks import ReplayEnergyMonitor
+from cofcallbacks.by_hand.csv_rows import CofCsv
 from cofcallbacks.errors import InputError
-from cofcallbacks.manual.csv_rows import CofCsv
 from cofcallbacks.store.cells import defuse
 
 

@@ -13,7 +13,7 @@ from support.commands import SCRIPT, python, run, torchrun
 from support.planted import BATCH, REAL_TOKENS, Plant, lightning_trainer, loader, module_class
 
 from cofcallbacks import CofEnergy, CofMem, CofProfiler, CofTimer, cofmem, load_run
-from cofcallbacks.manual.timers import CudaTimer
+from cofcallbacks.by_hand.timers import CudaTimer
 from cofcallbacks.recording import device_clock
 from cofcallbacks.schema import GIB, MIB
 

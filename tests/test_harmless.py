@@ -14,9 +14,9 @@ from support.records import Loop
 from support.simulated import Clock, Gpu
 
 from cofcallbacks import CofEnergy, CofMem, CofTimer, load_run
+from cofcallbacks.by_hand.timers import CudaTimer
 from cofcallbacks.devices.base import Device
 from cofcallbacks.devices.host_memory import HostMemory
-from cofcallbacks.manual.timers import CudaTimer
 from cofcallbacks.probes import memory_split
 from cofcallbacks.recording.scalars import Sink
 
@@ -169,7 +169,7 @@ assert isinstance(Mine(), TrainerCallback) and isinstance(Both(), Callback)
 def test_a_cuda_timer_around_a_change_of_device_gives_the_hosts_time(used_before, monkeypatch, caplog):
     """Around `fit` under DDP, where a rank chooses its GPU only once it is inside."""
     gpu = Gpu(others=[Gpu()])
-    monkeypatch.setattr("cofcallbacks.manual.timers.perf_counter", gpu.clock)
+    monkeypatch.setattr("cofcallbacks.by_hand.timers.perf_counter", gpu.clock)
     if used_before:
         gpu.allocate(1)
     timer = CudaTimer("fit", gpu)

@@ -175,7 +175,7 @@ def test_nsys_ranges_waits_for_start_and_lets_the_command_go_on():
 
 @pytest.mark.parametrize(("providers", "warnings"), [("time,nsys", 1), ("nsys-ranges,nsys", 0), ("", 0)])
 def test_a_start_that_bounds_nothing_says_so_once(providers, warnings, monkeypatch, caplog):
-    from cofcallbacks.manual.nsys import CofNsys
+    from cofcallbacks.by_hand.nsys import CofNsys
 
     calls = []
     monkeypatch.setenv("COF_PROVIDERS", providers)

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from cofcallbacks.by_hand.names import checked_name
+from cofcallbacks.by_hand.rank import rank
 from cofcallbacks.errors import InputError
-from cofcallbacks.manual.csv_file import header_text, read_table, rows_text
-from cofcallbacks.manual.names import checked_name
-from cofcallbacks.manual.rank import rank
 from cofcallbacks.store.cells import defuse
+from cofcallbacks.store.csv_file import header_text, read_table, rows_text
 from cofcallbacks.store.paths import write_atomically
 
 

@@ -5,9 +5,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from cofcallbacks.energy_windows.log import Measurement, read_log
+from cofcallbacks.energy_windows.open_windows import OpenWindows
 from cofcallbacks.errors import InputError
-from cofcallbacks.manual.energy_log import Measurement, read_log
-from cofcallbacks.manual.energy_windows import OpenWindows
 from cofcallbacks.store.cells import defuse
 
 

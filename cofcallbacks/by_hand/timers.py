@@ -11,11 +11,11 @@ from typing import Any, ParamSpec, TypeVar, cast
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from cofcallbacks.by_hand import compiled
+from cofcallbacks.by_hand.logger import coflogger
+from cofcallbacks.by_hand.names import printable
+from cofcallbacks.by_hand.outlets import Outlets
 from cofcallbacks.errors import InputError, log
-from cofcallbacks.manual import compiled
-from cofcallbacks.manual.logger import coflogger
-from cofcallbacks.manual.names import printable
-from cofcallbacks.manual.outlets import Outlets
 from cofcallbacks.recording.recording import under_way
 from cofcallbacks.schema.tables import SpanRow
 

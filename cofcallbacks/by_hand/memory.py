@@ -6,11 +6,11 @@ import os
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from cofcallbacks.by_hand.names import printable
+from cofcallbacks.by_hand.outlets import Outlets
 from cofcallbacks.devices.cuda import CudaDevice, CudaMemory
 from cofcallbacks.devices.host_memory import HostMemory
 from cofcallbacks.devices.memory import MemoryReading
-from cofcallbacks.manual.names import printable
-from cofcallbacks.manual.outlets import Outlets
 from cofcallbacks.probes.memory import MemoryProbe, memory_row
 from cofcallbacks.recording.recording import under_way
 from cofcallbacks.schema import GIB

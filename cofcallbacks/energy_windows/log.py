@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cofcallbacks.errors import InputError
-from cofcallbacks.manual.csv_file import Line, read_lines
 from cofcallbacks.store.cells import defuse
+from cofcallbacks.store.csv_file import Line, read_lines
 
 _FIRST_COLUMNS = ["start_time", "window_name", "elapsed_time"]
 _GPU_COLUMN = re.compile(r"gpu(\d+)_energy")

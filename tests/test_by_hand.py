@@ -16,8 +16,8 @@ from support.records import Loop
 from support.simulated import Clock, Gpu
 
 from cofcallbacks import CofMem, CofTimer, cofcsv, coflogger, cofmem, cofnsys, coftb, coftimer, load_run
+from cofcallbacks.by_hand import compiled, outlets, rank, timers
 from cofcallbacks.errors import InputError
-from cofcallbacks.manual import compiled, outlets, rank, timers
 from cofcallbacks.schema import GIB, MIB
 
 
@@ -264,11 +264,10 @@ def test_cof_env():
 def test_the_hook_chains_leaves_ctrl_c_alone_and_works_in_ipython():
     done = python(
         """
-import cofcallbacks
 from cofcallbacks import configure_excepthook, disable_env_report, enable_env_report
-from cofcallbacks.manual import env_report
+from cofcallbacks.env_report import after_error
 assert sys.excepthook is sys.__excepthook__
-env_report.print_env = lambda file: print("report")
+after_error.print_env = lambda file: print("report")
 sys.excepthook = lambda kind, *rest: print("earlier", kind.__name__)
 configure_excepthook()
 configure_excepthook()
@@ -278,10 +277,10 @@ sys.excepthook(KeyError, KeyError(), None)
 enable_env_report()
 
 from IPython.core.interactiveshell import InteractiveShell
-env_report._hooked = False
 shell = InteractiveShell.instance()
+shell.user_ns["hook"] = after_error.ErrorHook()
 shell.showtraceback = lambda *args, **kwargs: print("cell failed")
-for cell in ("import cofcallbacks; cofcallbacks.configure_excepthook()", "1 / 0", "raise KeyboardInterrupt"):
+for cell in ("hook.install()", "1 / 0", "raise KeyboardInterrupt"):
     shell.run_cell(cell)
 raise OSError
 """,

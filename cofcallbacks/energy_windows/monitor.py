@@ -12,9 +12,9 @@ import torch
 from cofcallbacks.devices import nvml, rapl
 from cofcallbacks.devices.cuda import CudaDevice
 from cofcallbacks.devices.sensor import POLL_INTERVAL_S, WINDOW_S, EnergyReading, Sensor
+from cofcallbacks.energy_windows.log import Measurement, append_window, start_log
+from cofcallbacks.energy_windows.open_windows import OpenWindows
 from cofcallbacks.errors import InputError, Unavailable, give_up, log
-from cofcallbacks.manual.energy_log import Measurement, append_window, start_log
-from cofcallbacks.manual.energy_windows import OpenWindows
 
 Readings = dict[Sensor, EnergyReading | None]
 

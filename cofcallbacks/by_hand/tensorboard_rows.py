@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from cofcallbacks.by_hand.names import checked_name
+from cofcallbacks.by_hand.rank import rank
 from cofcallbacks.errors import describe, is_strict, log
-from cofcallbacks.manual.names import checked_name
-from cofcallbacks.manual.rank import rank
 from cofcallbacks.store.events import EventFile
 
 

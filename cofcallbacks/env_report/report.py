@@ -1,18 +1,12 @@
-"""The environment report, and the hook that adds it to an uncaught error."""
+"""The environment report: the machine, the packages and torch's own account."""
 
 import importlib.metadata
-import io
 import os
-import sys
 from datetime import datetime
 from typing import Any, TextIO
 
-from cofcallbacks import stderr
 from cofcallbacks.devices.environment import PACKAGES, quick_environment
 from cofcallbacks.masking import known_secrets, mask_text
-
-_enabled = True
-_hooked = False
 
 
 def _installed_version(package: str) -> str | None:
@@ -58,41 +52,3 @@ def print_env(file: TextIO | None = None) -> None:
         else:
             lines.append(f"{name}: {' '.join(value) if isinstance(value, list) else value}")
     print("\n".join(lines), file=file)
-
-
-def enable_env_report() -> None:
-    global _enabled
-    _enabled = True
-
-
-def disable_env_report() -> None:
-    global _enabled
-    _enabled = False
-
-
-def _report_after(error: BaseException | None) -> None:
-    if _enabled and isinstance(error, Exception):  # Not Ctrl-C, and not sys.exit().
-        try:
-            print_env(text := io.StringIO())
-            stderr.write(text.getvalue())
-        except Exception as own_error:  # The user's error must stay the one that is seen.
-            stderr.write(f"cofcallbacks: no environment report: {own_error}\n")
-
-
-def configure_excepthook() -> None:
-    """From now on, an uncaught error is followed by the environment report. The hook before ours still runs."""
-    global _hooked
-    if _hooked:
-        return
-    _hooked = True
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    if shell is not None:  # IPython handles a cell's errors itself, and never calls sys.excepthook.
-        shell.events.register("post_run_cell", lambda result: _report_after(getattr(result, "error_in_exec", None)))
-        return
-    earlier_hook = sys.excepthook
-
-    def hook(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
-        earlier_hook(kind, error, traceback)
-        _report_after(error)
-
-    sys.excepthook = hook

@@ -4,11 +4,11 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from cofcallbacks.by_hand.csv_rows import cofcsv
+from cofcallbacks.by_hand.logger import coflogger
+from cofcallbacks.by_hand.names import checked_name
+from cofcallbacks.by_hand.tensorboard_rows import coftb
 from cofcallbacks.errors import InputError, give_up, is_disabled, suggest
-from cofcallbacks.manual.csv_rows import cofcsv
-from cofcallbacks.manual.logger import coflogger
-from cofcallbacks.manual.names import checked_name
-from cofcallbacks.manual.tensorboard_rows import coftb
 
 _LEVELS = ("debug", "info", "warn", "warning", "error")
 _WRITERS = ("csv", "tb", *_LEVELS)

@@ -4,7 +4,7 @@ import os
 from datetime import datetime
 
 from cofcallbacks import stderr
-from cofcallbacks.manual.rank import rank
+from cofcallbacks.by_hand.rank import rank
 
 _LEVELS = {"DEBUG": 0, "INFO": 1, "WARN": 2, "WARNING": 2, "ERROR": 3}
 

@@ -1,0 +1,1 @@
+"""The environment report, on request and after an uncaught error."""
