@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from cofcallbacks.devices.host_memory import HostMemory
 from cofcallbacks.devices.memory import Memory
@@ -13,12 +13,25 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
+class Event(Protocol):
+    """As torch has them, for every vendor."""
+
+    def record(self, stream: object, /) -> None: ...
+
+    def query(self) -> bool: ...
+
+    def synchronize(self) -> None: ...
+
+    def elapsed_time(self, end: "Event", /) -> float:
+        """In milliseconds. Both must be done."""
+
+
 class Events(Protocol):
-    """Timing events on the training stream. An event has torch's `query`, `synchronize` and `elapsed_time`."""
+    """Timing events on the training stream."""
 
-    def create(self) -> Any: ...
+    def create(self) -> Event: ...
 
-    def record(self, event: Any) -> bool:
+    def record(self, event: Event) -> bool:
         """On the current stream. Says whether that is the stream of the event before."""
 
     def capturing(self) -> bool:

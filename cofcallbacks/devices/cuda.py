@@ -4,12 +4,12 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any
+from typing import Any, Protocol, cast
 
 import psutil
 import torch
 
-from cofcallbacks.devices.base import Device
+from cofcallbacks.devices.base import Device, Event
 from cofcallbacks.devices.memory import DevicePeak, MemoryReading
 from cofcallbacks.devices.sensor import Sensor
 from cofcallbacks.errors import Unavailable
@@ -18,35 +18,67 @@ KIND = "cuda"
 _HISTORY_ENTRIES_MOST = 100_000
 
 
-def _stream_teller(api: Any) -> Callable[[int], Any]:
+class _Properties(Protocol):
+    name: str
+    total_memory: int
+
+
+class _History(Protocol):
+    def _record_memory_history(self, **options: object) -> None: ...
+    def _snapshot(self) -> object: ...
+
+
+class Api(Protocol):
+    """The part of `torch.cuda` that a simulation must have too."""
+
+    memory: _History
+
+    def is_available(self) -> bool: ...
+    def is_initialized(self) -> bool: ...
+    def device_count(self) -> int: ...
+    def current_device(self) -> int: ...
+    def get_device_properties(self, index: int, /) -> _Properties: ...
+    def synchronize(self, index: int, /) -> None: ...
+    def current_stream(self, index: int, /) -> object: ...
+    def is_current_stream_capturing(self) -> bool: ...
+    def Event(self, *, enable_timing: bool) -> Event: ...
+    def memory_stats_as_nested_dict(self, index: int, /) -> Mapping[str, Any]: ...
+    def reset_peak_memory_stats(self, index: int, /) -> None: ...
+    def get_allocator_backend(self) -> str: ...
+
+
+_REAL = cast(Api, torch.cuda)
+
+
+def _stream_teller(api: Api) -> Callable[[int], object]:
     """Gives something that stands for a device's current stream."""
     # Private. The public call builds a new stream object each time, which costs more than an event.
-    return torch._C._cuda_getCurrentRawStream if api is torch.cuda else api.current_stream
+    return torch._C._cuda_getCurrentRawStream if api is _REAL else api.current_stream
 
 
 class CudaEvents:
-    def __init__(self, api: Any, index: int) -> None:
+    def __init__(self, api: Api, index: int) -> None:
         self._api, self._index = api, index
         self._current = _stream_teller(api)
         self._stream, self._stream_id = api.current_stream(index), self._current(index)
         self.capturing: Callable[[], bool] = api.is_current_stream_capturing
 
-    def create(self) -> Any:
+    def create(self) -> Event:
         return self._api.Event(enable_timing=True)
 
-    def record(self, event: Any) -> bool:
+    def record(self, event: Event) -> bool:
         stream_id = self._current(self._index)
         is_same = stream_id == self._stream_id
         if not is_same:
             self._stream, self._stream_id = self._api.current_stream(self._index), stream_id
         event.record(self._stream)
-        return bool(is_same)
+        return is_same
 
 
 class CudaMemory:
     source = "cuda"
 
-    def __init__(self, api: Any, properties: Mapping[int, Any]) -> None:
+    def __init__(self, api: Api, properties: Mapping[int, _Properties]) -> None:
         """`properties`: torch's, by index. More devices may join them later."""
         self._api = api
         self._properties = properties
@@ -93,9 +125,9 @@ class CudaDevice(Device):
 
     clock = "cuda"
 
-    def __init__(self, index: int | None, api: Any = torch.cuda, now_s: Callable[[], float] = time.perf_counter):
+    def __init__(self, index: int | None, api: Api = _REAL, now_s: Callable[[], float] = time.perf_counter):
         super().__init__(now_s, KIND)
-        self.profiler_activity = "CUDA" if api is torch.cuda else None
+        self.profiler_activity = "CUDA" if api is _REAL else None
         self._api = api
         self._index: int = api.current_device() if index is None else index
         self._properties = {self._index: api.get_device_properties(self._index)}
@@ -136,14 +168,14 @@ class Cuda:
 
     kind = KIND
 
-    def __init__(self, api: Any = torch.cuda) -> None:
+    def __init__(self, api: Api = _REAL) -> None:
         self._api = api
 
     def is_available(self) -> bool:
-        return bool(self._api.is_available())
+        return self._api.is_available()
 
     def count(self) -> int:
-        return int(self._api.device_count())
+        return self._api.device_count()
 
     def device(self, index: int | None) -> CudaDevice:
         return CudaDevice(index, self._api)
@@ -153,7 +185,7 @@ class Cuda:
 
     def has_used(self, index: int) -> bool:
         # The allocator's own books, which it reads without the driver. The peak outlasts `empty_cache`.
-        stats = self._api.is_initialized() and self._api.memory_stats_as_nested_dict(index)
+        stats = self._api.memory_stats_as_nested_dict(index) if self._api.is_initialized() else None
         return bool(stats and (stats["reserved_bytes"]["all"]["current"] or stats["allocated_bytes"]["all"]["peak"]))
 
     def indices_of(self, model: torch.nn.Module) -> list[int]:
