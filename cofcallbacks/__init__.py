@@ -12,12 +12,12 @@ from cofcallbacks.schema import VERSION
 
 if TYPE_CHECKING:
     from cofcallbacks.analysis.run import load_run as load_run
-    from cofcallbacks.by_hand.csv_rows import cofcsv as cofcsv
-    from cofcallbacks.by_hand.logger import coflogger as coflogger
     from cofcallbacks.by_hand.memory import cofmem as cofmem
     from cofcallbacks.by_hand.nsys import cofnsys as cofnsys
-    from cofcallbacks.by_hand.tensorboard_rows import coftb as coftb
     from cofcallbacks.by_hand.timers import coftimer as coftimer
+    from cofcallbacks.by_hand.writers import cofcsv as cofcsv
+    from cofcallbacks.by_hand.writers import coflogger as coflogger
+    from cofcallbacks.by_hand.writers import coftb as coftb
     from cofcallbacks.callbacks.public import CofComm as CofComm
     from cofcallbacks.callbacks.public import CofEnergy as CofEnergy
     from cofcallbacks.callbacks.public import CofMem as CofMem
@@ -40,17 +40,15 @@ if os.environ.get("COF_OPENED") and "cof_opened" not in sys.modules:
 _NAMES_BY_MODULE = {
     "analysis.run": ["load_run"],
     "callbacks.public": ["CofComm", "CofEnergy", "CofMem", "CofProfiler", "CofTimer"],
-    "by_hand.csv_rows": ["cofcsv"],
     "energy_windows.log": ["Measurement"],
     "energy_windows.monitor": ["EnergyMonitor"],
     "energy_windows.replay": ["ReplayEnergyMonitor"],
     "env_report.after_error": ["configure_excepthook", "disable_env_report", "enable_env_report"],
     "env_report.report": ["print_env"],
-    "by_hand.logger": ["coflogger"],
     "by_hand.memory": ["cofmem"],
     "by_hand.nsys": ["cofnsys"],
-    "by_hand.tensorboard_rows": ["coftb"],
     "by_hand.timers": ["coftimer"],
+    "by_hand.writers": ["cofcsv", "coflogger", "coftb"],
 }
 _MODULES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
 __all__ = list(_MODULES)

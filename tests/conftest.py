@@ -38,7 +38,6 @@ def pytest_collection_modifyitems(items):
 def isolated(tmp_path, monkeypatch, request):
     """Each test runs in its own folder, sees no real CPU sensor, and must leave nothing of ours running."""
     from cofcallbacks.recording.recording import under_way
-    from cofcallbacks.store.writer import close_lingering
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("COF_SYSFS", str(tmp_path / "sys"))
@@ -46,9 +45,11 @@ def isolated(tmp_path, monkeypatch, request):
     left = list(under_way)
     for recording in left:
         recording.close()
-    close_lingering()
+    writers = [thread for thread in threading.enumerate() if thread.name == "cof-writer"]
+    for thread in writers:  # After a quick call, it ends at its next flush.
+        thread.join(10)
     assert not left
-    assert not [thread for thread in threading.enumerate() if thread.name == "cof-writer"]
+    assert not [thread for thread in writers if thread.is_alive()]
 
 
 @pytest.fixture

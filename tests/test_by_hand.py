@@ -15,27 +15,51 @@ from support.planted import Plant, train
 from support.records import Loop
 from support.simulated import Clock, Gpu
 
-from cofcallbacks import CofMem, CofTimer, cofcsv, coflogger, cofmem, cofnsys, coftb, coftimer, load_run
-from cofcallbacks.by_hand import compiled, outlets, rank, timers
+import cofcallbacks
+from cofcallbacks import CofMem, CofTimer, cofnsys, load_run
+from cofcallbacks.by_hand.memory import CofMemory
+from cofcallbacks.by_hand.timers import CofTimers
+from cofcallbacks.by_hand.writers import Writers
+from cofcallbacks.devices.cuda import Cuda
 from cofcallbacks.errors import InputError
 from cofcallbacks.schema import GIB, MIB
 
 
-@pytest.fixture(autouse=True)
-def fresh_tools(monkeypatch):
-    for tool in (coftimer, cofmem, cofcsv, coftb):
-        tool.__init__()
-    compiled.traced_timers.clear()
-    outlets._owners.clear()
-    monkeypatch.setattr(rank, "_group_rank", None)
-    yield
-    coftb.close()
+@pytest.fixture
+def writers():
+    writers = Writers()
+    yield writers
+    writers.tb.close()
 
 
 @pytest.fixture
-def clock(monkeypatch):
-    monkeypatch.setattr(timers, "perf_counter", clock := Clock())
-    return clock
+def cofcsv(writers):
+    return writers.csv
+
+
+@pytest.fixture
+def coftb(writers):
+    return writers.tb
+
+
+@pytest.fixture
+def coflogger(writers):
+    return writers.logger
+
+
+@pytest.fixture
+def cofmem(writers):
+    return CofMemory(writers)
+
+
+@pytest.fixture
+def clock():
+    return Clock()
+
+
+@pytest.fixture
+def coftimer(writers, clock):
+    return CofTimers(writers, now_s=clock)
 
 
 def rows(path):
@@ -43,7 +67,7 @@ def rows(path):
         return list(csv.DictReader(file))
 
 
-def test_intervals_add_up_and_none_is_trimmed(clock, capsys):
+def test_intervals_add_up_and_none_is_trimmed(clock, capsys, coftimer):
     timer, _ = coftimer("a"), coftimer("b")
     for seconds in (0.01, 0.01, 0.28):
         timer.start()
@@ -55,7 +79,7 @@ def test_intervals_add_up_and_none_is_trimmed(clock, capsys):
     assert (coftimer.log(timedict=True), capsys.readouterr().err) == ({"a": 0, "b": 0}, "")
 
 
-def test_timers_nest_recurse_decorate_and_survive_errors(clock, capsys):
+def test_timers_nest_recurse_decorate_and_survive_errors(clock, capsys, coftimer):
     @coftimer("outer")
     def countdown(count):
         with coftimer("inner", cuda_timer=not torch.cuda.is_available()):
@@ -73,7 +97,7 @@ def test_timers_nest_recurse_decorate_and_survive_errors(clock, capsys):
 def test_a_cuda_timer_waits_only_when_it_is_read():
     gpu = Gpu()
     gpu.allocate(1)
-    timer = timers.CudaTimer("kernel", gpu)
+    timer = gpu.timer("kernel")
     for _ in range(3):
         with timer:
             gpu.launch(0.05, 0.001)
@@ -81,17 +105,41 @@ def test_a_cuda_timer_waits_only_when_it_is_read():
     assert (timer.take_s(), gpu.waits) == (approx(0.15), 1)
 
 
+def test_a_cuda_timer_reuses_its_events_and_follows_a_change_of_stream():
+    gpu = Gpu()
+    gpu.allocate(1)
+    timer, streams = gpu.timer("kernel"), [gpu.current_stream(), gpu.Stream()]
+    for turn in range(100):
+        with timer:
+            gpu.set_stream(streams[turn % 2])
+            gpu.launch(0.01)
+        gpu.synchronize()
+    assert (timer.take_s(), gpu.events_made) == (approx(1.0), 4)
+
+
+def test_a_cuda_timer_inside_a_graph_capture_gives_no_number(writers):
+    gpu = Gpu()
+    gpu.allocate(1)
+    coftimer = CofTimers(writers, [Cuda(gpu)])
+    for capturing in (False, True, False):
+        gpu.capturing = capturing
+        with coftimer("kernel", cuda_timer=True):
+            gpu.launch(0.01)
+    assert coftimer.log(timedict=True) == {}
+
+
 def test_a_cuda_timers_last_intervals_reach_the_record():
     gpu = Gpu()
     gpu.allocate(1)
-    timer = timers.CudaTimer("kernel", gpu)
+    timer = gpu.timer("kernel")
     spans = Loop(device=gpu.device()).steps(4, forward=timer(lambda: gpu.launch(0.05))).finish().table("spans")
     timed = spans.query("kind == 'timer'")
     assert (sorted(timed["step"]), timed["duration_s"].tolist()) == ([1, 2, 3, 4], approx([0.05] * 4))
 
 
 @pytest.mark.parametrize("fullgraph", [True, False])
-def test_inside_compiled_code_there_is_no_number_and_no_error(fullgraph):
+def test_inside_compiled_code_there_is_no_number_and_no_error(fullgraph, writers, cofmem):
+    coftimer = CofTimers(writers)
     torch._dynamo.reset()
     made_before, is_recent = coftimer("before"), torch.__version__ >= "2.13"
 
@@ -122,7 +170,7 @@ def test_inside_compiled_code_there_is_no_number_and_no_error(fullgraph):
 
 
 @pytest.mark.trainer
-def test_under_a_trainer_they_land_in_its_record_and_loggers(framework, clock):
+def test_under_a_trainer_they_land_in_its_record_and_loggers(framework, clock, coftimer, cofmem):
     def attention(call):
         with coftimer("attention"):
             clock.sleep(0.004)
@@ -140,7 +188,7 @@ def test_under_a_trainer_they_land_in_its_record_and_loggers(framework, clock):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there cofmem reads the GPU")
-def test_cofmem_reads_the_host_and_keeps_out_of_the_timers_file(capsys):
+def test_cofmem_reads_the_host_and_keeps_out_of_the_timers_file(capsys, coftimer, cofmem, cofcsv):
     coftimer.set_writer("csv, TB", name="run")
     cofmem.set_writer("csv,tb,warn", name="run")
     before = cofmem("before")
@@ -161,7 +209,7 @@ def test_cofmem_reads_the_host_and_keeps_out_of_the_timers_file(capsys):
     assert (cofmem("nothing"), capsys.readouterr().err) == (None, "")
 
 
-def test_saves_with_different_keys_lose_no_row():
+def test_saves_with_different_keys_lose_no_row(cofcsv):
     cofcsv("t").write({"a": 1, "b": "größe"})
     cofcsv.save("out")
     cofcsv("t").write({"b": torch.tensor(2.5), "a": -3})
@@ -176,7 +224,7 @@ def test_saves_with_different_keys_lose_no_row():
     ]
 
 
-def test_a_file_that_a_spreadsheet_saved_is_added_to_and_a_foreign_one_is_left_alone():
+def test_a_file_that_a_spreadsheet_saved_is_added_to_and_a_foreign_one_is_left_alone(cofcsv):
     Path("t.csv").write_text("\ufeffa;b\r\n1;2\r\n;\r\n", encoding="utf-8")
     cofcsv("t").write({"b": 4})
     cofcsv.save()
@@ -189,14 +237,14 @@ def test_a_file_that_a_spreadsheet_saved_is_added_to_and_a_foreign_one_is_left_a
     assert (Path("t.csv").read_bytes(), rows("elsewhere/t.csv")) == (foreign, [{"b": "5"}])
 
 
-def test_each_key_counts_its_own_steps():
+def test_each_key_counts_its_own_steps(coftb):
     coftb("run")
     for values in ({"a": 10}, {"a": 20, "b": 1}, {"b": torch.tensor(2)}):
         coftb.write(values)
     assert scalars("coftb/run") == {"a": {1: 10, 2: 20}, "b": {1: 1, 2: 2}}
 
 
-def test_another_rank_is_silent_and_has_files_of_its_own(monkeypatch, capsys):
+def test_another_rank_is_silent_and_has_files_of_its_own(monkeypatch, capsys, cofcsv, coftb, coflogger):
     monkeypatch.setenv("RANK", "3")
     coflogger.error("hidden")
     cofcsv("t").write({"a": 1})
@@ -208,9 +256,8 @@ def test_another_rank_is_silent_and_has_files_of_its_own(monkeypatch, capsys):
 
 
 @pytest.mark.parametrize(("level", "shown"), [("", "IWE"), ("debug", "DIWE"), ("WARN", "WE"), ("loud", "WIWE")])
-def test_the_loggers_level(monkeypatch, capsys, level, shown):
+def test_the_loggers_level(monkeypatch, capsys, level, shown, coflogger):
     monkeypatch.setenv("COF_DEBUG", level)
-    coflogger.__init__()
     for write in (coflogger.debug, coflogger.info, coflogger.warn, coflogger.error):
         write({"any": object})
     assert "".join(re.findall(r"\[Cof (.)", capsys.readouterr().err)) == shown
@@ -219,10 +266,10 @@ def test_the_loggers_level(monkeypatch, capsys, level, shown):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: coftimer.set_writer("csv,tensorbored"), "no writer 'tensorbored'"),
-        (lambda: coftimer.log(normalizer=0), "positive"),
-        (lambda: coftimer(print), "must be text"),
-        (lambda: cofcsv("../up"), "cannot name a file"),
+        (lambda: cofcallbacks.coftimer.set_writer("csv,tensorbored"), "no writer 'tensorbored'"),
+        (lambda: cofcallbacks.coftimer.log(normalizer=0), "positive"),
+        (lambda: cofcallbacks.coftimer(print), "must be text"),
+        (lambda: cofcallbacks.cofcsv("../up"), "cannot name a file"),
     ],
 )
 def test_mistakes_are_named(call, message):
@@ -238,7 +285,11 @@ EXAMPLES = [
 
 
 @pytest.mark.parametrize("code", EXAMPLES)
-def test_each_example_in_the_docs_runs_and_says_what_the_docs_say(code, capsys, monkeypatch):
+def test_each_example_in_the_docs_runs_and_says_what_the_docs_say(
+    code, capsys, monkeypatch, coftimer, cofmem, cofcsv, coftb
+):
+    for name, tool in {"coftimer": coftimer, "cofmem": cofmem, "cofcsv": cofcsv, "coftb": coftb}.items():
+        monkeypatch.setattr(cofcallbacks, name, tool)  # As in a new process.
     monkeypatch.setattr(sys, "excepthook", sys.excepthook)
     exec(code, {"__name__": "__main__"})
     said = "".join(capsys.readouterr())

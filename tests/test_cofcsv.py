@@ -9,14 +9,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cofcallbacks import ReplayEnergyMonitor
-from cofcallbacks.by_hand.csv_rows import CofCsv
+from cofcallbacks.by_hand.writers import Writers
 from cofcallbacks.errors import InputError
 from cofcallbacks.store.cells import defuse
 
 
 def save(*written, cofcsv=None, folder="."):
     """Without `cofcsv`, as another process would."""
-    cofcsv = cofcsv or CofCsv()
+    cofcsv = cofcsv or Writers().csv
     for row in written:
         cofcsv("t").write(row)
     cofcsv.save(folder)
@@ -30,7 +30,7 @@ def table(folder="."):
 @pytest.mark.parametrize("name", ["q|k|v", "a;b;c", "a\tb", "sep=;", "sep=x"])
 @pytest.mark.parametrize("same_process", [True, False])
 def test_a_name_with_a_separator_stays_one_column(name, same_process):
-    cofcsv = CofCsv() if same_process else None
+    cofcsv = Writers().csv if same_process else None
     for row in ({name: name}, {"step": 2}, {name: 3, "step": 3}):
         save(row, cofcsv=cofcsv)
     assert table() == [[name, "step"], [name, ""], ["", "2"], ["3", "3"]]
@@ -78,7 +78,7 @@ def test_one_column_that_has_lost_its_quotes_stays_one(cell, added):
 
 
 def test_a_file_saved_again_at_the_same_size_is_noticed():
-    cofcsv = CofCsv()
+    cofcsv = Writers().csv
     save({"a": 1, "b": 2}, cofcsv=cofcsv)
     Path("t.csv").write_bytes(Path("t.csv").read_bytes().replace(b",", b";"))
     save({"a": 3, "b": 4}, cofcsv=cofcsv)
@@ -91,7 +91,7 @@ def test_a_file_saved_again_at_the_same_size_is_noticed():
 )
 def test_a_file_that_cannot_be_told_is_left_alone(text, cause):
     Path("t.csv").write_text(text)
-    cofcsv = CofCsv()
+    cofcsv = Writers().csv
     with pytest.raises(InputError, match=cause):
         save({"a": 1}, cofcsv=cofcsv)
     cofcsv.save("elsewhere")

@@ -13,7 +13,9 @@ from support.commands import SCRIPT, python, run, torchrun
 from support.planted import BATCH, REAL_TOKENS, Plant, lightning_trainer, loader, module_class
 
 from cofcallbacks import CofEnergy, CofMem, CofProfiler, CofTimer, cofmem, load_run
-from cofcallbacks.by_hand.timers import CudaTimer
+from cofcallbacks.by_hand.timers import CofTimers
+from cofcallbacks.by_hand.writers import Writers
+from cofcallbacks.devices.cuda import Cuda
 from cofcallbacks.recording import device_clock
 from cofcallbacks.schema import GIB, MIB
 
@@ -56,7 +58,7 @@ def test_live_events_stay_bounded(gpu, monkeypatch):
 def test_the_host_gets_through_its_steps_while_the_gpu_is_still_on_the_first(gpu):
     """torch's sync debug mode would miss a wait for an event, or for the whole device."""
     batch = {"input_ids": torch.ones(4, 8, device=gpu.kind), "attention_mask": torch.ones(4, 8, device=gpu.kind)}
-    timer, held = CudaTimer("on the device", gpu.cuda), gpu.allocate(MIB)
+    timer, held = CofTimers(Writers(), [Cuda(gpu.cuda)])("on the device", cuda_timer=True), gpu.allocate(MIB)
     recording = gpu.loop(CofTimer(), CofMem(), logging_steps=5)
 
     def step():

@@ -14,7 +14,6 @@ from support.records import Loop
 from support.simulated import Clock, Gpu
 
 from cofcallbacks import CofEnergy, CofMem, CofTimer, load_run
-from cofcallbacks.by_hand.timers import CudaTimer
 from cofcallbacks.devices.base import Device
 from cofcallbacks.devices.host_memory import HostMemory
 from cofcallbacks.probes import memory_split
@@ -166,13 +165,12 @@ assert isinstance(Mine(), TrainerCallback) and isinstance(Both(), Callback)
 
 
 @pytest.mark.parametrize("used_before", [False, True])
-def test_a_cuda_timer_around_a_change_of_device_gives_the_hosts_time(used_before, monkeypatch, caplog):
+def test_a_cuda_timer_around_a_change_of_device_gives_the_hosts_time(used_before, caplog):
     """Around `fit` under DDP, where a rank chooses its GPU only once it is inside."""
     gpu = Gpu(others=[Gpu()])
-    monkeypatch.setattr("cofcallbacks.by_hand.timers.perf_counter", gpu.clock)
     if used_before:
         gpu.allocate(1)
-    timer = CudaTimer("fit", gpu)
+    timer = gpu.timer("fit")
     with timer:
         gpu.set_device(1)
         gpu.cards[1].allocate(1)

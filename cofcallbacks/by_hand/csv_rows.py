@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from cofcallbacks.by_hand.names import checked_name
-from cofcallbacks.by_hand.rank import rank
+from cofcallbacks.by_hand.rank import Rank
 from cofcallbacks.errors import InputError
 from cofcallbacks.store.cells import defuse
 from cofcallbacks.store.csv_file import header_text, read_table, rows_text
@@ -29,21 +29,22 @@ def _saved_cell(value: Any) -> Any:
 
 
 class CsvRows:
-    def __init__(self, name: str) -> None:
-        self._name = checked_name(name)
+    def __init__(self, name: str, rank: Rank) -> None:
+        self._name, self._rank = checked_name(name), rank
         self._rows: list[dict[str, Any]] = []
         # The file as we last left it. While it is unchanged and has all the columns, rows are only appended.
         self._left: tuple[tuple[Path, int, bytes], list[str]] | None = None
 
     def write(self, row: Mapping[Any, Any]) -> None:
         if not self._rows:
-            rank()  # Learnt now, while the process group still exists.
+            self._rank()  # Learnt now, while the process group still exists.
         self._rows.append({defuse(str(key)): _cell(value) for key, value in row.items()})
 
     def save(self, root_dir: str | os.PathLike[str] = ".") -> None:
         if not self._rows:
             return
-        path = Path(root_dir, f"{self._name}.rank{rank()}.csv" if rank() else f"{self._name}.csv").absolute()
+        rank = self._rank()
+        path = Path(root_dir, f"{self._name}.rank{rank}.csv" if rank else f"{self._name}.csv").absolute()
         path.parent.mkdir(parents=True, exist_ok=True)
         keys = dict.fromkeys(key for row in self._rows for key in row)
         left = self._left
@@ -67,18 +68,16 @@ class CsvRows:
 
 
 class CofCsv:
-    def __init__(self) -> None:
+    def __init__(self, rank: Rank) -> None:
+        self._rank = rank
         self._writers: dict[str, CsvRows] = {}
 
     def __call__(self, name: str) -> CsvRows:
         if name not in self._writers:
-            self._writers[name] = CsvRows(name)
+            self._writers[name] = CsvRows(name, self._rank)
         return self._writers[name]
 
     def save(self, root_dir: str | os.PathLike[str] = ".") -> None:
         """Add each writer's rows to `<name>.csv`, and clear them."""
         for writer in self._writers.values():
             writer.save(root_dir)
-
-
-cofcsv = CofCsv()

@@ -3,12 +3,12 @@
 import functools
 import os
 
-import torch
 from torch.compiler import is_dynamo_compiling
 
 from cofcallbacks.by_hand.names import printable
 from cofcallbacks.by_hand.outlets import Outlets
-from cofcallbacks.devices.cuda import CudaDevice, CudaMemory
+from cofcallbacks.by_hand.writers import OF_THE_PROCESS, Writers
+from cofcallbacks.devices.choice import available_vendor, vendor_of
 from cofcallbacks.devices.host_memory import HostMemory
 from cofcallbacks.devices.memory import MemoryReading
 from cofcallbacks.probes.memory import MemoryProbe, memory_row
@@ -28,17 +28,15 @@ def _read() -> tuple[str, MemoryReading]:
     probe = under_way[-1].probes.find(MemoryProbe) if under_way else None
     if probe:
         return probe.memory.source, probe.memory.read()
-    if not (under_way[-1].job.tensor_kind == "cuda" if under_way else torch.cuda.is_available()):
-        memory = _host_memory(os.getpid())
-        return memory.source, memory.read()
-    if not torch.cuda.is_initialized():
-        return CudaMemory.source, MemoryReading(0, 0, 0, 0)  # True, and it creates no context.
-    return CudaMemory.source, CudaDevice(None).memory().read()
+    if vendor := vendor_of(under_way[-1].job.tensor_kind) if under_way else available_vendor():
+        return vendor.read_memory()
+    memory = _host_memory(os.getpid())
+    return memory.source, memory.read()
 
 
 class CofMemory:
-    def __init__(self) -> None:
-        self._outlets = Outlets("memory")
+    def __init__(self, writers: Writers) -> None:
+        self._outlets = Outlets("memory", writers)
         self._highest_bytes: dict[str, int] = {}
 
     def __call__(self, label: str = "") -> dict[str, float] | None:
@@ -73,4 +71,4 @@ class CofMemory:
         return mm_bytes
 
 
-cofmem = CofMemory()
+cofmem = CofMemory(OF_THE_PROCESS)

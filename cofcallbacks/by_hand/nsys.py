@@ -7,14 +7,16 @@ from typing import ParamSpec, TypeVar
 
 import torch
 
+from cofcallbacks.devices.choice import available_vendor
+from cofcallbacks.devices.vendor import Vendor
 from cofcallbacks.errors import is_disabled, log
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
 
-def _is_on() -> bool:
-    return not is_disabled() and torch.cuda.is_available()
+def _vendor() -> Vendor | None:
+    return None if is_disabled() else available_vendor()
 
 
 class CofNsys:
@@ -29,19 +31,19 @@ class CofNsys:
                 "cofcallbacks: the provider nsys captures the whole command. "
                 "To capture only from cofnsys.start() to stop(), use the provider nsys-ranges."
             )
-        if _is_on():
-            torch.cuda.profiler.start()
+        if vendor := _vendor():
+            vendor.start_profiler()
 
     def stop(self) -> None:
-        if _is_on():
-            torch.cuda.profiler.stop()
+        if vendor := _vendor():
+            vendor.stop_profiler()
 
     def nvtx(self, function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
         @functools.wraps(function)
         def marked(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
-            if torch.compiler.is_dynamo_compiling() or not _is_on():
+            if torch.compiler.is_dynamo_compiling() or not (vendor := _vendor()):
                 return function(*args, **kwargs)
-            with torch.cuda.nvtx.range(function.__qualname__):
+            with vendor.named_range(function.__qualname__):
                 return function(*args, **kwargs)
 
         return marked

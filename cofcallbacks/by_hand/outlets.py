@@ -2,24 +2,18 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any
 
-from cofcallbacks.by_hand.csv_rows import cofcsv
-from cofcallbacks.by_hand.logger import coflogger
 from cofcallbacks.by_hand.names import checked_name
-from cofcallbacks.by_hand.tensorboard_rows import coftb
+from cofcallbacks.by_hand.writers import Writers
 from cofcallbacks.errors import InputError, give_up, is_disabled, suggest
 
 _LEVELS = ("debug", "info", "warn", "warning", "error")
 _WRITERS = ("csv", "tb", *_LEVELS)
 
-# Which tool has each file name, so that timer rows and memory rows never share a file.
-_owners: dict[str, str] = {}
-
 
 class Outlets:
-    def __init__(self, tool: str) -> None:
-        self._tool = tool
+    def __init__(self, tool: str, to: Writers) -> None:
+        self._tool, self._to = tool, to
         self._name = self._csv_name = tool
         self.writers = ["info"]
 
@@ -28,22 +22,22 @@ class Outlets:
         for unknown in set(writers).difference(_WRITERS):
             raise InputError(f"There is no writer {unknown!r}. {suggest(unknown, _WRITERS)}")
         self._name = self._csv_name = checked_name(self._tool if name is None else name)
-        if "csv" in writers and _owners.setdefault(self._name, self._tool) != self._tool:
-            self._csv_name = f"{self._name}_{self._tool}"
+        if "csv" in writers:
+            self._csv_name = self._to.claim_csv(self._name, self._tool)
         self.writers = list(dict.fromkeys(writers))
 
-    def send(self, line: str | None, scalars: Mapping[str, float], row: Mapping[str, Any]) -> None:
+    def send(self, line: str | None, scalars: Mapping[str, float], row: Mapping[str, object]) -> None:
         for writer in () if is_disabled() else self.writers:
             try:
                 if writer == "csv":
-                    cofcsv(self._csv_name).write(row)
+                    self._to.csv(self._csv_name).write(row)
                 elif writer == "tb":
-                    coftb.writer(self._name).write(scalars)
+                    self._to.tb.writer(self._name).write(scalars)
                 elif line is not None:
-                    getattr(coflogger, writer)(line)
+                    getattr(self._to.logger, writer)(line)
             except Exception as error:
                 self.writers = [other for other in self.writers if other != writer]
                 give_up(f"the {writer} writer for {self._tool}", error)
 
     def save(self, root_dir: str | os.PathLike[str]) -> None:
-        cofcsv(self._csv_name).save(root_dir)
+        self._to.csv(self._csv_name).save(root_dir)

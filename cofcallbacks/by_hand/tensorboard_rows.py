@@ -4,26 +4,28 @@ import contextlib
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import SupportsFloat
 
 from cofcallbacks.by_hand.names import checked_name
-from cofcallbacks.by_hand.rank import rank
+from cofcallbacks.by_hand.rank import Rank
 from cofcallbacks.errors import describe, is_strict, log
 from cofcallbacks.store.events import EventFile
 
 
 class TensorBoardRows:
-    def __init__(self, name: str) -> None:
-        self._name = checked_name(name)
+    def __init__(self, name: str, rank: Rank) -> None:
+        self._name, self._rank = checked_name(name), rank
         self._file: EventFile | None = None
         self._steps: Counter[str] = Counter()
         self._warned = False
 
-    def write(self, scalars: Mapping[str, Any]) -> None:
+    def write(self, scalars: Mapping[str, SupportsFloat]) -> None:
         values = {str(tag): float(value) for tag, value in scalars.items()}
         self._steps.update(values.keys())
         try:
-            self._file = self._file or EventFile(Path("coftb", self._name, f"rank{rank()}" if rank() else ""))
+            if self._file is None:
+                rank = self._rank()
+                self._file = EventFile(Path("coftb", self._name, f"rank{rank}" if rank else ""))
             for step in {self._steps[tag] for tag in values}:
                 self._file.add_scalars({tag: value for tag, value in values.items() if self._steps[tag] == step}, step)
         except Exception as error:
@@ -44,7 +46,8 @@ class TensorBoardRows:
 
 
 class CofTb:
-    def __init__(self) -> None:
+    def __init__(self, rank: Rank) -> None:
+        self._rank = rank
         self._writers: dict[str, TensorBoardRows] = {}
         self._chosen = "default"
 
@@ -56,15 +59,12 @@ class CofTb:
 
     def writer(self, name: str) -> TensorBoardRows:
         if name not in self._writers:
-            self._writers[name] = TensorBoardRows(name)
+            self._writers[name] = TensorBoardRows(name, self._rank)
         return self._writers[name]
 
-    def write(self, scalars: Mapping[str, Any]) -> None:
+    def write(self, scalars: Mapping[str, SupportsFloat]) -> None:
         self.writer(self._chosen).write(scalars)
 
     def close(self) -> None:
         for writer in self._writers.values():
             writer.close()
-
-
-coftb = CofTb()

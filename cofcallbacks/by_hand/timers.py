@@ -3,18 +3,20 @@
 import functools
 import math
 import os
-from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from time import perf_counter
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import NamedTuple, ParamSpec, TypeVar, cast
 
-import torch
 from torch.compiler import is_dynamo_compiling
 
-from cofcallbacks.by_hand import compiled
-from cofcallbacks.by_hand.logger import coflogger
+from cofcallbacks.by_hand.compiled import Traced
+from cofcallbacks.by_hand.logger import CofLogger
 from cofcallbacks.by_hand.names import printable
 from cofcallbacks.by_hand.outlets import Outlets
+from cofcallbacks.by_hand.writers import OF_THE_PROCESS, Writers
+from cofcallbacks.devices.choice import VENDORS, available_vendor
+from cofcallbacks.devices.event_chain import EventChain
+from cofcallbacks.devices.vendor import Vendor
 from cofcallbacks.errors import InputError, log
 from cofcallbacks.recording.recording import under_way
 from cofcallbacks.schema.tables import SpanRow
@@ -23,11 +25,18 @@ Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
 
+class _Shared(NamedTuple):
+    traced: Traced
+    logger: CofLogger
+    now_s: Callable[[], float]
+
+
 class Timer:
     """Intervals add up. Where a timer is started again inside itself, the outermost interval counts."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, shared: _Shared) -> None:
         self.name = name
+        self._traced, self._logger, self._now_s = shared
         self._depth = 0
         self._started_s = 0.0
         self._total_s = 0.0
@@ -35,7 +44,7 @@ class Timer:
 
     def start(self) -> "Timer":
         if is_dynamo_compiling():
-            compiled.note_traced(self.name)
+            self._traced.note(self.name)
             return self
         self._depth += 1
         if self._depth == 1:
@@ -44,14 +53,14 @@ class Timer:
 
     def stop(self) -> None:
         if is_dynamo_compiling():
-            compiled.note_traced(self.name)
+            self._traced.note(self.name)
         elif self._depth:
             self._depth -= 1
             if not self._depth:
                 self._end()
-        elif not self._complained and self.name not in compiled.traced_timers:
+        elif not self._complained and self.name not in self._traced.names:
             self._complained = True
-            coflogger.warning(f"The timer {self.name!r} was stopped, but not started. That interval is left out.")
+            self._logger.warning(f"The timer {self.name!r} was stopped, but not started. That interval is left out.")
 
     def __enter__(self) -> "Timer":
         return self.start()
@@ -76,10 +85,10 @@ class Timer:
         return total_s
 
     def _begin(self) -> None:
-        self._started_s = perf_counter()
+        self._started_s = self._now_s()
 
     def _end(self) -> None:
-        duration_s = perf_counter() - self._started_s
+        duration_s = self._now_s() - self._started_s
         self._total_s += duration_s
         if under_way:
             self._record(self._place(duration_s), duration_s)
@@ -96,74 +105,64 @@ class Timer:
         if place and under_way:
             place.duration_s = duration_s
             under_way[-1].record.add_row(place)
-            if self.name not in compiled.traced_timers:
+            if self.name not in self._traced.names:
                 under_way[-1].curves.window.sums[f"cof_timer/{self.name}_ms"] += 1000 * duration_s
 
 
-class CudaTimer(Timer):
+class DeviceTimer(Timer):
     """Two events an interval, read once they are done. Only `take_s` waits for the device."""
 
-    def __init__(self, name: str, api: Any = torch.cuda) -> None:
-        super().__init__(name)
-        self._api = api
-        self._first: Any = None
-        self._first_index: int | None = None
-        self._used_indices: set[int] = set()
+    def __init__(self, name: str, shared: _Shared, vendor: Vendor) -> None:
+        super().__init__(name, shared)
+        self._vendor = vendor
+        # By the device's index, since an event belongs to the device on which it was first recorded.
+        self._chains: dict[int, EventChain[SpanRow | None]] = {}
+        self._begun_on: EventChain[SpanRow | None] | None = None
         self._warned = False
-        self._unread: deque[tuple[Any, Any, SpanRow | None]] = deque()
 
     def take_s(self) -> float:
-        if self._unread:
-            for _, last, _ in reversed(self._unread):  # They may be on different streams.
-                if not last.query():
-                    last.synchronize()
-            self._read()
+        for chain in self._chains.values():
+            if not chain.capturing():
+                chain.wait()
+        self._read()
         return super().take_s()
 
-    def _index_in_use(self) -> int | None:
+    def _current_chain(self) -> EventChain[SpanRow | None] | None:
         """None where the process has not yet used its current GPU: an event would take a context's memory there."""
-        if not self._api.is_initialized():
+        if (index := self._vendor.current()) is None:
             return None
-        index: int = self._api.current_device()
-        if index not in self._used_indices and self._api.memory_reserved(index):
-            self._used_indices.add(index)
-        return index if index in self._used_indices else None
-
-    def _mark(self) -> Any:
-        if self._api.is_current_stream_capturing():
-            compiled.note_traced(self.name)  # A captured event times nothing, and the replays never come here.
-            return None
-        event = self._api.Event(enable_timing=True)
-        event.record()
-        return event
+        if index not in self._chains and self._vendor.has_used(index):
+            events = self._vendor.device(index).events()
+            if events is not None:
+                self._chains[index] = EventChain(events, math.inf, across_streams=True)
+        return self._chains.get(index)
 
     def _begin(self) -> None:
         super()._begin()
-        self._first_index = self._index_in_use()
-        self._first = None if self._first_index is None else self._mark()
+        self._begun_on = self._current_chain()
+        if self._begun_on:
+            self._begun_on.mark(None, ends_stretch=False)
 
     def _end(self) -> None:
-        if self._first_index is None or self._first_index != self._index_in_use():
+        chain = self._begun_on
+        if chain is None or chain is not self._current_chain():
             if not self._warned:
                 self._warned = True
-                why = "no GPU was in use when it started" if self._first_index is None else "the current GPU changed"
+                why = "no GPU was in use when it started" if chain is None else "the current GPU changed"
                 log.warning("cofcallbacks: an interval of the timer %r has the host's time, since %s.", self.name, why)
             super()._end()
-            return
-        last = self._mark()
-        if self._first is None or last is None:
-            return
-        self._unread.append((self._first, last, self._place(perf_counter() - self._started_s)))
+        elif not chain.mark(self._place(self._now_s() - self._started_s), ends_stretch=True):
+            self._traced.note(self.name)  # A captured event times nothing, and the replays never come here.
         self._read()
         if under_way:
             under_way[-1].drains.add(self._read)
 
     def _read(self) -> None:
-        while self._unread and self._unread[0][1].query() and self._unread[0][0].query():
-            first, last, place = self._unread.popleft()
-            duration_s = first.elapsed_time(last) / 1000
-            self._total_s += duration_s
-            self._record(place, duration_s)
+        for chain in self._chains.values():
+            for place, duration_s in chain.read():
+                if duration_s is not None:
+                    self._total_s += duration_s
+                    self._record(place, duration_s)
 
 
 class _Untimed(Timer):
@@ -179,20 +178,26 @@ class _Untimed(Timer):
 
 
 class CofTimers:
-    def __init__(self) -> None:
+    def __init__(
+        self, writers: Writers, vendors: Sequence[Vendor] = VENDORS, now_s: Callable[[], float] = perf_counter
+    ) -> None:
         self._timers: dict[str, Timer] = {}
-        self._outlets = Outlets("time")
+        self._outlets, self._vendors, self._traced = Outlets("time", writers), vendors, Traced()
+        self._shared = _Shared(self._traced, writers.logger, now_s)
 
     def __call__(self, name: str, cuda_timer: bool = False) -> Timer:
         """The one timer of that name. The call that first names it chooses its clock."""
         if is_dynamo_compiling():
-            compiled.note_traced(name)
+            self._traced.note(name)
             return cast(Timer, _Untimed())
         timer = self._timers.get(name)
         if timer is None:
             if not isinstance(name, str):
                 raise InputError(f'The name must be text, not {name!r}. Decorate with @coftimer("name").')
-            timer = self._timers[name] = CudaTimer(name) if cuda_timer and torch.cuda.is_available() else Timer(name)
+            vendor = available_vendor(self._vendors) if cuda_timer else None
+            timer = self._timers[name] = (
+                DeviceTimer(name, self._shared, vendor) if vendor else Timer(name, self._shared)
+            )
         return timer
 
     def set_writer(self, writer: str | None, name: str | None = None) -> None:
@@ -206,7 +211,7 @@ class CofTimers:
         if is_dynamo_compiling():
             return {} if timedict else None
         times_ms = {name: 1000 * timer.take_s() / normalizer for name, timer in self._timers.items()}
-        times_ms = {name: time_ms for name, time_ms in times_ms.items() if name not in compiled.traced_timers}
+        times_ms = {name: time_ms for name, time_ms in times_ms.items() if name not in self._traced.names}
         line = " | ".join(["time (ms)", *(f"{name}: {time_ms:.2f}" for name, time_ms in times_ms.items())])
         self._outlets.send(None if timedict else line, times_ms, times_ms)
         return times_ms if timedict else None
@@ -215,4 +220,4 @@ class CofTimers:
         self._outlets.save(root_dir)
 
 
-coftimer = CofTimers()
+coftimer = CofTimers(OF_THE_PROCESS)

@@ -7,11 +7,10 @@ import weakref
 from collections.abc import Sequence
 from pathlib import Path
 
-import torch
-
 from cofcallbacks.devices import nvml, rapl
-from cofcallbacks.devices.cuda import CudaDevice
+from cofcallbacks.devices.choice import available_vendor
 from cofcallbacks.devices.sensor import POLL_INTERVAL_S, WINDOW_S, EnergyReading, Sensor
+from cofcallbacks.devices.vendor import Vendor
 from cofcallbacks.energy_windows.log import Measurement, append_window, start_log
 from cofcallbacks.energy_windows.open_windows import OpenWindows
 from cofcallbacks.errors import InputError, Unavailable, give_up, log
@@ -45,17 +44,17 @@ class _Sensors:
             self.read()
 
 
-def _open_gpu(index: int) -> Sensor | None:
+def _open_gpu(vendor: Vendor | None, index: int) -> Sensor | None:
     try:
-        return CudaDevice(index).sensors()[0] if torch.cuda.is_available() else nvml.gpu_at(index).open_energy()
+        return vendor.device(index).sensors()[0] if vendor else nvml.gpu_at(index).open_energy()
     except Unavailable as error:
         log.warning("cofcallbacks: no energy for GPU %d: %s.", index, error)
         return None
 
 
-def _gpu_count() -> int:
+def _gpu_count(vendor: Vendor | None) -> int:
     try:
-        return torch.cuda.device_count() if torch.cuda.is_available() else nvml.gpu_count()
+        return vendor.count() if vendor else nvml.gpu_count()
     except Unavailable as error:
         log.warning("cofcallbacks: no GPU energy: %s.", error)
         return 0
@@ -72,7 +71,8 @@ class EnergyMonitor:
     def __init__(
         self, gpu_indices: Sequence[int] | None = None, *, log_file: str | os.PathLike[str] | None = None
     ) -> None:
-        present = range(_gpu_count())
+        self._vendor = available_vendor()
+        present = range(_gpu_count(self._vendor))
         self.gpu_indices = list(dict.fromkeys(present if gpu_indices is None else gpu_indices))
         if any(
             not isinstance(index, int) or index < 0 or (present and index not in present) for index in self.gpu_indices
@@ -81,7 +81,7 @@ class EnergyMonitor:
         self._log_path = None if log_file is None else Path(log_file).absolute()
         if self._log_path:
             start_log(self._log_path, self.gpu_indices)
-        self._gpus = {index: _open_gpu(index) if present else None for index in self.gpu_indices}
+        self._gpus = {index: _open_gpu(self._vendor, index) if present else None for index in self.gpu_indices}
         self._zones, _ = rapl.open_zones()
         self._sensors = _Sensors([*filter(None, self._gpus.values()), *self._zones])
         self._windows: OpenWindows[tuple[float, float, Readings]] = OpenWindows()
@@ -129,8 +129,5 @@ class EnergyMonitor:
         self._sensors.stop.set()
 
     def _sync(self, wanted: bool) -> None:
-        if wanted and torch.cuda.is_initialized():
-            for index in self.gpu_indices:
-                # Waiting for a GPU that this process has not used would create a context on it.
-                if torch.cuda.memory_reserved(index):
-                    torch.cuda.synchronize(index)
+        if wanted and self._vendor:
+            self._vendor.wait_for(self.gpu_indices)

@@ -68,6 +68,10 @@ class ReplayEnergyMonitor:
         """Nothing to stop. It is here so that code written for `EnergyMonitor` runs unchanged."""
 
     def _sync(self, wanted: bool) -> None:
-        torch = sys.modules.get("torch")
-        if wanted and self._syncs and torch and torch.cuda.is_initialized():
-            torch.cuda.synchronize()
+        if not (wanted and self._syncs and "torch" in sys.modules):
+            return
+        from cofcallbacks.devices.choice import VENDORS
+
+        for vendor in VENDORS:
+            if (index := vendor.current()) is not None:
+                vendor.wait_for([index])

@@ -26,16 +26,18 @@ def _node_count() -> int:
 
 
 def full_environment() -> dict[str, Any]:
-    import torch
     from torch.utils.collect_env import get_pretty_env_info
 
-    gpus, local_ranks = torch.cuda.device_count(), os.environ.get("LOCAL_WORLD_SIZE", "")
+    from cofcallbacks.devices.choice import available_vendor
+
+    vendor = available_vendor()
+    gpus, local_ranks = vendor.count() if vendor else 0, os.environ.get("LOCAL_WORLD_SIZE", "")
     return {
         "created": datetime.now().astimezone().isoformat(" ", "seconds"),
         **quick_environment(),
         "packages": {package: version for package in PACKAGES if (version := _installed_version(package))},
         "node_world_size": _node_count(),
-        "accelerator_model_name": torch.cuda.get_device_name() if gpus else None,
+        "accelerator_model_name": vendor.device(None).name if vendor else None,
         "accelerators_per_node": int(local_ranks) if gpus and local_ranks.isdecimal() else gpus,
         "cuda_device_count": gpus,
         "torch_report": mask_text(get_pretty_env_info(), known_secrets()),

@@ -6,8 +6,10 @@ from collections import deque
 from contextlib import contextmanager
 from types import SimpleNamespace
 
+from cofcallbacks.by_hand.timers import CofTimers
+from cofcallbacks.by_hand.writers import Writers
 from cofcallbacks.devices.base import Device
-from cofcallbacks.devices.cuda import CudaDevice
+from cofcallbacks.devices.cuda import Cuda, CudaDevice
 
 
 class Clock:
@@ -100,6 +102,9 @@ class Gpu:
 
     def device(self):
         return CudaDevice(self.index, self, self.clock)
+
+    def timer(self, name):
+        return CofTimers(Writers(), [Cuda(self)], self.clock)(name, cuda_timer=True)
 
     def launch(self, device_s, host_s=0.0):
         return self.current_stream().launch(device_s, host_s)
