@@ -4,7 +4,18 @@ from cofcallbacks.analysis.advice.sentences import Evidence, Remedy, Sentence
 from cofcallbacks.analysis.advice.voice import Quoted, Voice
 from cofcallbacks.analysis.memory import SPLIT, fullest_gpu, is_the_hosts, spare_gpu
 from cofcallbacks.analysis.summary_types import Memory, figure
-from cofcallbacks.schema import BACKWARD, FORWARD, FORWARD_BACKWARD, GIB, OPTIMIZER, PREDICT, TEST, VALIDATION
+from cofcallbacks.schema import (
+    BACKWARD,
+    FORWARD,
+    FORWARD_BACKWARD,
+    GENERATION,
+    GIB,
+    OPTIMIZER,
+    PHASES,
+    PREDICT,
+    TEST,
+    VALIDATION,
+)
 
 _Diagnosis = tuple[list[Sentence], Quoted]
 
@@ -25,6 +36,8 @@ def _where(memory: Memory | None) -> _Diagnosis:
 def _cause(memory: Memory | None, phase: str | None) -> _Diagnosis:
     if phase in (VALIDATION, TEST, PREDICT):
         return [Evidence.RAN_OUT_IN_PHASE, Remedy.SMALLER_EVALUATION], {"phase": phase}
+    if phase == GENERATION:
+        return [Evidence.RAN_OUT_IN_PHASE, Remedy.GENERATE_LESS], {"phase": phase}
     if memory is None:
         return [Remedy.SMALLER_BATCHES, Remedy.MEASURE_MEMORY], {}
     sizes = {part: figure(memory, f"{part}_bytes") or 0 for part in SPLIT}
@@ -40,7 +53,9 @@ def _cause(memory: Memory | None, phase: str | None) -> _Diagnosis:
     room_bytes = limit_bytes - state_bytes
     if largest == "activations":
         return [Evidence.ACTIVATIONS_MOST, Remedy.SMALLER_BATCHES], {"activations_bytes": sizes[largest]}
-    if phase in (FORWARD, BACKWARD, FORWARD_BACKWARD) and room_bytes > limit_bytes / 2:
+    # A further phase, such as a rollout, works on the batch too.
+    is_on_a_batch = phase in (FORWARD, BACKWARD, FORWARD_BACKWARD) or phase not in (None, *PHASES)
+    if is_on_a_batch and room_bytes > limit_bytes / 2:
         return [Evidence.BATCH_TOO_LARGE, Remedy.SMALLER_BATCHES], {"room_bytes": room_bytes}
     if largest == "optimizer" or phase == OPTIMIZER:
         return [Evidence.OPTIMIZER_TOO_LARGE, Remedy.LIGHTER_OPTIMIZER], {}

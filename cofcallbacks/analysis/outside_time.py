@@ -6,7 +6,7 @@ from statistics import fmean
 
 from cofcallbacks.analysis.rows import Rows
 
-# Less is the trainer's own bookkeeping, whose rhythm would blur that of a hook in the same phase.
+# Less is the framework's own bookkeeping, whose rhythm would blur that of a hook in the same phase.
 _TURN_LEAST_S = 0.01
 # Tokens a step are a mean, so two runs' places in their work agree only roughly.
 _SAME_PLACE = 0.02
@@ -71,7 +71,7 @@ def _repeated_s(first: PhaseTime, run: PhaseTime, steps: float) -> float:
     """The turns and the ending of `run`, had it gone on at its own rhythm for `steps`, or stopped there."""
     turns_s = run.turns_s
     expected = round(len(turns_s) + (steps - run.steps) / run.period_steps, 6)
-    # Whether a part of a period has a turn depends on the trainer, and `first` shows it.
+    # Whether a part of a period has a turn depends on the loop, and `first` shows it.
     count = min(max(len(first.turns_s), math.floor(expected)), math.ceil(expected))
     # The first turn may compile, or start workers.
     return run.ending_s + (turns_s[0] + (count - 1) * fmean(turns_s[1:] or turns_s) if count > 0 else 0.0)

@@ -171,7 +171,7 @@ class Rows:
     def absent(self, callback: str) -> str:
         if self.segment.statuses:
             return f"{callback} was not among the callbacks"
-        return "no rank's status can be read" if self.segment.ranks else "no trainer was recorded"
+        return "no rank's status can be read" if self.segment.ranks else "no training was recorded"
 
     def unmeasured(self, name: str) -> str | None:
         reasons = (status.unmeasured.get(name) for status in self.segment.statuses.values())

@@ -26,6 +26,8 @@ def summarise(rows: Rows, segments: int, with_findings: bool = True) -> Summary:
     segment, figures = rows.segment, Figures()
     manifest, failure = rows.manifest, failure_of(segment)
     statuses = list(segment.statuses.values())
+    settings = _finite(next((status.settings for status in statuses if status.settings), {}))
+    voice = Voice(manifest.framework, settings)
     making_progress = is_making_progress(rows)
     gaps = find_gaps(rows)
     later_failure, later_unfinished = later_outcomes(segment)
@@ -48,17 +50,16 @@ def summarise(rows: Rows, segments: int, with_findings: bool = True) -> Summary:
     }
     if gaps.reasons:
         figures.unmeasured["rows"] = gaps.reason
-    add_timing(rows, gaps, figures)
+    add_timing(rows, gaps, figures, voice)
     add_memory(rows, figures, failure["rank"] if failure else None)
     add_energy(rows, gaps, figures)
     add_captured(rows, gaps, figures)
     summary = cast(Summary, figures.values)
     summary["probes"] = _further_facts(statuses)
     summary["metrics"] = _finite(next((status.metrics for status in statuses if status.metrics), {}))
-    summary["settings"] = _finite(next((status.settings for status in statuses if status.settings), {}))
+    summary["settings"] = settings
     summary["environment"] = manifest.environment
     summary["launcher"] = _launcher(segment.launcher) if segment.launcher else None
-    voice = Voice(manifest.framework, summary["settings"])
     if failure and summary["status"] == "oom":
         failure["advice"] = oom_advice(summary["memory"], failure["phase"], voice)
     summary["findings"] = find(rows, summary, voice) if with_findings else []

@@ -6,6 +6,8 @@ import numpy as np
 import pandas as pd
 from msgspec.structs import asdict
 
+from cofcallbacks.analysis.advice.sentences import Note
+from cofcallbacks.analysis.advice.voice import Voice
 from cofcallbacks.analysis.figures import Figures
 from cofcallbacks.analysis.gaps import INCOMPLETE, Gaps
 from cofcallbacks.analysis.phases import in_order
@@ -19,10 +21,7 @@ NO_STEPS = "no step was recorded"
 NO_STEADY_STEPS = "no step was left after the warm-up and the profiled steps"
 # A step's times are each rounded to a tenth of this.
 _ROUNDING_S = 1e-6
-_UNCOUNTED = {
-    "samples": "a batch's tensors shared no length that fits the batch_size; pass CofTimer(count_samples=...)",
-    "tokens": "a batch had no input_ids with an attention_mask; pass CofTimer(count_tokens=...)",
-}
+_UNCOUNTED = {"samples": Note.NO_SAMPLES, "tokens": Note.NO_TOKENS}
 
 
 def _totals_s(steps: pd.DataFrame, spans: pd.DataFrame, phases: Sequence[str], clock: str) -> "pd.Series[float]":
@@ -88,7 +87,7 @@ def _add_wall_alone(rows: Rows, figures: Figures) -> None:
     figures.unmeasured |= {f"time_s.{phase}": INCOMPLETE for phase in figures["time_s"]}
 
 
-def _add_phases(rows: Rows, figures: Figures) -> None:
+def _add_phases(rows: Rows, figures: Figures, voice: Voice) -> None:
     totals_s = phase_totals_s(rows)
     launcher_s = rows.segment.launcher.duration_s if rows.segment.launcher else None
     if not totals_s and launcher_s is not None:
@@ -101,7 +100,7 @@ def _add_phases(rows: Rows, figures: Figures) -> None:
     elif FORWARD not in totals_s:
         unknown |= dict.fromkeys((FORWARD, BACKWARD), "the code calls backward() itself; see forward_backward")
     if H2D not in totals_s:
-        unknown[H2D] = "the trainer made no copy of its own; a copy inside the loader counts as data"
+        unknown[H2D] = voice.say([Note.NO_COPY])
     unknown |= {phase: reason for phase, reason in rows.unseen.items() if not totals_s.get(phase)}
     if not rows.segment.statuses:
         unknown = {phase: rows.absent("CofTimer") for phase in time_s if phase not in totals_s}
@@ -124,9 +123,9 @@ def _add_mfu(rows: Rows, figures: Figures, no_steady: str | None) -> None:
     figures.put("mfu", mfu if len(counted) else None, reason)
 
 
-def _why_uncounted(rows: Rows, count: str) -> str:
+def _why_uncounted(rows: Rows, count: str, voice: Voice) -> str:
     said = (status.why_uncounted.get(count) for status in rows.segment.statuses.values())
-    reason = rows.unmeasured(COUNTING) or next(filter(None, said), _UNCOUNTED[count])
+    reason = rows.unmeasured(COUNTING) or next(filter(None, said), voice.say([_UNCOUNTED[count]]))
     unknown = rows.steps[count].isna()
     if unknown.all() or not unknown.any():
         return reason
@@ -141,10 +140,13 @@ def _add_own_cost(rows: Rows, figures: Figures) -> None:
     figures.put("own_cost_s", own_cost_s, "format 1 did not record it" if statuses else rows.absent("CofTimer"))
 
 
-def add_timing(rows: Rows, gaps: Gaps, figures: Figures) -> None:
+def add_timing(rows: Rows, gaps: Gaps, figures: Figures, voice: Voice) -> None:
     steps, steady = rows.steps, rows.steady
     figures.values["steps"] = gaps.steps
-    (_add_wall_alone if gaps.in_time else _add_phases)(rows, figures)
+    if gaps.in_time:
+        _add_wall_alone(rows, figures)
+    else:
+        _add_phases(rows, figures, voice)
     no_steps = (INCOMPLETE if gaps.steps else NO_STEPS) if steps.empty else None
     no_steady = no_steps or (NO_STEADY_STEPS if steady.empty else None)
     figures.put("step_s", None if no_steady else spread_s(steady["step_s"]), no_steady or "")
@@ -158,7 +160,7 @@ def add_timing(rows: Rows, gaps: Gaps, figures: Figures) -> None:
     if not no_rate and steady["rank"].nunique() < rows.segment.ranks:
         no_rate = partial or "some ranks wrote no step after the warm-up"
     for count in _UNCOUNTED:
-        uncounted = _why_uncounted(rows, count)
+        uncounted = _why_uncounted(rows, count, voice)
         counted = None if lacking or partial else total(rows, steps, count)
         figures.put(count, counted, no_steps or lacking or partial or uncounted)
         figures.put(f"{count}_per_s", None if no_rate else rate_per_s(rows, count), no_rate or uncounted)

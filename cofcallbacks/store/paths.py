@@ -96,7 +96,7 @@ def find_record(path: Path) -> Path:
             records.append(Path(folder))
             subfolders.clear()
     if not records:
-        raise InputError(f"There is no record in or below {path}. A run with CofTimer() or `cof run` writes one.")
+        raise InputError(f"There is no record in or below {path}. `cof run`, CofTimer() or cofrecord() writes one.")
     if len(records) > 1:
         listed = "".join(f"\n  {record}" for record in sorted(records)[:_RECORDS_LISTED])
         more = "\n  ..." if len(records) > _RECORDS_LISTED else ""

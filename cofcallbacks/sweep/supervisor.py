@@ -17,6 +17,8 @@ from pathlib import Path
 
 import psutil
 
+from cofcallbacks.analysis.advice.sentences import Note
+from cofcallbacks.analysis.advice.voice import Voice
 from cofcallbacks.capture.processes import adopt_orphans, end_descendants, reap_orphans, signals_while_running
 from cofcallbacks.capture.session import Session
 from cofcallbacks.schema import STATUSES
@@ -83,12 +85,11 @@ def _periods(segments: Sequence[Segment]) -> list[tuple[float, float]]:
 
 
 def _trained_apart(segments: Sequence[Segment], tasks: int) -> str | None:
-    ranks = max((segment.ranks for segment in segments if segment.trained), default=tasks)
-    if ranks >= tasks:
+    largest = max((segment for segment in segments if segment.trained), key=lambda segment: segment.ranks, default=None)
+    if largest is None or largest.ranks >= tasks:
         return None
-    return (
-        f"its {tasks} Slurm tasks did not train together. Lightning needs `devices`, and transformers on CPUs `use_cpu`"
-    )
+    voice = Voice(largest.manifest.framework if largest.manifest else None, {})
+    return f"its {tasks} Slurm tasks did not train together. {voice.say([Note.NO_PROCESS_GROUP])}"
 
 
 def _run(spec: RunSpec, run: Path, task: int, parent: int) -> Result:
@@ -128,7 +129,7 @@ def _run(spec: RunSpec, run: Path, task: int, parent: int) -> Result:
     result: Result = {"exit_code": outcome.exit_code, "duration_s": outcome.duration_s or 0.0, "segment": number}
     result["segments"] = [each for each in paths.segment_numbers(run) if each > earlier]
     segments = read_segments(run, result)
-    # A script may catch its trainer's error and still exit with 0.
+    # A script may catch its training's error and still exit with 0.
     ranks = [rank for segment in segments for rank in segment.statuses.values()]
     said = [rank.status for rank in ranks if rank.status != "unfinished"]
     status = stop or max([outcome.status, *said], key=STATUSES.index)
@@ -137,7 +138,7 @@ def _run(spec: RunSpec, run: Path, task: int, parent: int) -> Result:
         status = "interrupted"
     elif not stop and status == "interrupted":
         status = "failed"  # Not by us, so a resume would not know better than to run it for ever.
-    reason = outcome.error or (None if status == "completed" else "the trainer stopped on an error")
+    reason = outcome.error or (None if status == "completed" else "the training stopped on an error")
     if status == "completed" and (reason := _trained_apart(segments, tasks)):
         status = "failed"
     result["sources"] = [sources.finish(any(segment.trained for segment in segments))]

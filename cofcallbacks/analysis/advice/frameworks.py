@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from cofcallbacks.analysis.advice.sentences import Remedy, Sentence
+from cofcallbacks.analysis.advice.sentences import Note, Remedy, Sentence
+from cofcallbacks.schema.status import Setting
 
 
 class Framework(NamedTuple):
@@ -30,6 +31,7 @@ _TORCH = Framework(
     settings={name: name for name in ("batch_size", "num_workers", "persistent_workers", "iterable_dataset")},
     terms={
         "other_code": "Code outside the known phases",
+        "outside_steps": "outside steps",
         "after_backward": "the code after it",
         "accumulate_more": "accumulate gradients over more batches",
         "accumulating": "gradient accumulation under DDP's `no_sync()`",
@@ -39,9 +41,31 @@ _TORCH = Framework(
     },
     sentences={},
 )
+_FABRIC = _TORCH.but(
+    terms={
+        "accumulating": "gradient accumulation under `fabric.no_backward_sync`",
+        "sharding": '`Fabric(strategy="fsdp")`',
+    },
+    sentences={Note.NO_PROCESS_GROUP: "Fabric needs `devices` and `num_nodes`"},
+)
+_ACCELERATE = _TORCH.but(
+    settings={"accumulation": "gradient_accumulation_steps"},
+    terms={
+        "accumulate_more": "raise {accumulating}",
+        "accumulating": "`Accelerator(gradient_accumulation_steps=...)`{accumulation:now}",
+        "sharding": "`Accelerator(fsdp_plugin=...)`",
+    },
+)
+_DEEPSPEED_ENGINE = _TORCH.but(
+    terms={
+        "accumulate_more": "raise {accumulating}",
+        "accumulating": "`gradient_accumulation_steps` in DeepSpeed's config",
+    },
+)
 _TRAINER = _TORCH.but(
     terms={
         "other_code": "Logging, callbacks and hooks",
+        "outside_steps": "between or after epochs",
         "after_backward": "a callback",
         "accumulate_more": "raise {accumulation}",
         "accumulating": "{accumulation}",
@@ -49,6 +73,12 @@ _TRAINER = _TORCH.but(
     sentences={
         Remedy.SPLIT_OTHER: 'Find the slow one with `with coftimer("name"):`.',
         Remedy.CHECK_RANKS_OWN_CODE: "Look for logging or a callback that runs on that rank alone.",
+        Note.NO_COPY: "the trainer made no copy of its own; a copy inside the loader counts as data",
+        Note.NO_SAMPLES: (
+            "a batch's tensors shared no length that fits the batch_size; pass CofTimer(count_samples=...)"
+        ),
+        Note.NO_TOKENS: "a batch had no input_ids with an attention_mask; pass CofTimer(count_tokens=...)",
+        Note.NO_PROCESS_GROUP: "Lightning needs `devices`, and transformers on CPUs `use_cpu`",
     },
 )
 _LIGHTNING = _TRAINER.but(
@@ -103,9 +133,27 @@ _TRANSFORMERS = _TRAINER.but(
     },
 )
 
-FRAMEWORKS = {"torch": _TORCH, "lightning": _LIGHTNING, "transformers": _TRANSFORMERS}
+_FRAMEWORKS = {
+    "fabric": _FABRIC,
+    "accelerate": _ACCELERATE,
+    "lightning": _LIGHTNING,
+    "transformers": _TRANSFORMERS,
+}
 
 
-def framework_of(name: str | None) -> Framework:
-    """Plain PyTorch where we do not know it, since those terms hold everywhere."""
-    return FRAMEWORKS.get(name or "", _TORCH)
+def _under_deepspeed(framework: Framework, zero_stage: Setting) -> Framework:
+    """It does the sharding and the saving, in any framework."""
+    sentences = {Remedy.SAVE_LESS: "Save less often.", **framework.sentences}
+    if zero_stage == 3:  # There is nothing left to shard.
+        sentences[Remedy.LIGHTER_OPTIMIZER] = "Use {light_optimizer}, or set `offload_optimizer` in DeepSpeed's config."
+        sentences[Remedy.LIGHTER_WEIGHTS] = (
+            "Keep the weights in bf16, train fewer of them (LoRA), or set `offload_param` in DeepSpeed's config."
+        )
+    return framework.but({"zero_stage": "zero_stage"}, {"sharding": "a higher ZeRO stage{zero_stage:now}"}, sentences)
+
+
+def framework_of(name: str | None, zero_stage: Setting = None) -> Framework:
+    """Plain PyTorch where we know no other, since those terms hold everywhere."""
+    if zero_stage is None:
+        return _FRAMEWORKS.get(name or "", _TORCH)
+    return _under_deepspeed(_FRAMEWORKS.get(name or "", _DEEPSPEED_ENGINE), zero_stage)

@@ -1,7 +1,8 @@
-"""Every sentence that a rule can choose, as it reads for a plain PyTorch loop. A framework's table replaces some.
+"""The sentences of findings and advice, as they read for a plain PyTorch loop. A framework's table replaces some.
 
 A name in braces is one of the rule's figures, or else one of the framework's terms or settings. A figure whose name
-ends in `_s` or `_bytes` is shown with its unit.
+ends in `_s` or `_bytes` is shown with its unit. A setting is shown with its recorded value;
+`:name` and `:now` give one of the two.
 """
 
 from enum import Enum, unique
@@ -20,7 +21,7 @@ class Evidence(Enum):
     PHASE_TOOK = "{phase:capital} took {lost_s}, {share:.0%} of the run."
     PHASE_TOOK_AT_STEPS = "{phase:capital} took {lost_s}, {share:.0%} of the run, at {times} of {steps} steps."
     OTHER_IN_STEPS = "{other_code} took {lost_s}, {share:.0%} of the run, most of it within steps."
-    OTHER_BETWEEN_STEPS = "{other_code} took {lost_s}, {share:.0%} of the run, most of it between or after epochs."
+    OTHER_BETWEEN_STEPS = "{other_code} took {lost_s}, {share:.0%} of the run, most of it {outside_steps}."
     LOADING_IN_OTHER = "The wait for data could not be seen, so the loading lies in other too."
 
     STALLS_IN_GC = _STALLS % "garbage collection"
@@ -96,6 +97,7 @@ class Remedy(Enum):
     DEFRAGMENT = "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or pad batches to fewer distinct shapes."
     DEFRAGMENT_FIRST = "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True. If that is not enough:"
     SMALLER_EVALUATION = "Lower that loader's batch size, and keep no outputs on the device."
+    GENERATE_LESS = "Generate fewer sequences at a time, or shorter ones."
     MEASURE_MEMORY = "Add CofMem() to see what fills the memory."
     LIGHTER_OPTIMIZER = "Use {light_optimizer}, or shard it with {sharding}."
     LIGHTER_WEIGHTS = "Keep the weights in bf16, train fewer of them (LoRA), or shard them with {sharding}."
@@ -116,4 +118,14 @@ class Remedy(Enum):
     )
 
 
-Sentence = Evidence | Remedy
+@unique
+class Note(Enum):
+    """Why something is not there. These belong to no finding."""
+
+    NO_COPY = "no copy to the device was seen; a copy inside the loader counts as data"
+    NO_SAMPLES = "no batch of a DataLoader could be counted; call count(samples=...) on what cofrecord() gives"
+    NO_TOKENS = "no batch had input_ids with an attention_mask; call count(tokens=...) on what cofrecord() gives"
+    NO_PROCESS_GROUP = "The script must join them in one process group"
+
+
+Sentence = Evidence | Remedy | Note

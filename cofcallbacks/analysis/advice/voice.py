@@ -24,7 +24,7 @@ def _figure(name: str, value: float | str | None, style: str) -> str:
 
 class Voice:
     def __init__(self, framework: str | None, settings: Mapping[str, Setting]) -> None:
-        self._framework = framework_of(framework)
+        self._framework = framework_of(framework, settings.get("zero_stage"))
         self._recorded = settings
 
     def setting(self, name: str) -> Setting:
@@ -32,8 +32,10 @@ class Voice:
         theirs = self._framework.settings.get(name)
         return self._recorded.get(theirs) if theirs else None
 
-    def say(self, sentences: Iterable[Sentence], figures: Quoted) -> str:
-        return " ".join(self._filled(self._framework.sentences.get(each, each.value), figures) for each in sentences)
+    def say(self, sentences: Iterable[Sentence], figures: Quoted | None = None) -> str:
+        return " ".join(
+            self._filled(self._framework.sentences.get(each, each.value), figures or {}) for each in sentences
+        )
 
     def _filled(self, text: str, figures: Quoted) -> str:
         def fill(place: re.Match[str]) -> str:
@@ -42,7 +44,8 @@ class Voice:
                 return _figure(name, figures[name], style)
             if name in self._framework.terms:
                 return self._filled(self._framework.terms[name], figures)
-            theirs, value = self._framework.settings[name], self.setting(name)
-            return f"`{theirs}`" if value is None or style == "name" else f"`{theirs}` (now {value})"
+            theirs, value = f"`{self._framework.settings[name]}`", self.setting(name)
+            now = "" if value is None else f" (now {value})"
+            return {"": theirs + now, "name": theirs, "now": now}[style]
 
         return _PLACE.sub(fill, text)
