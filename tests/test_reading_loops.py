@@ -3,7 +3,7 @@
 import pytest
 from pytest import approx
 from rich.console import Console
-from support.written import as_rank, write_segment
+from support.written import as_rank, energy, write_segment
 
 from cofcallbacks import load_run
 from cofcallbacks.report.page import render_panels
@@ -57,3 +57,28 @@ def test_a_rank_that_sees_its_loading_is_no_straggler_beside_one_that_does_not()
     as_rank(folder, 1, unseen=NO_LOADER, row=lambda step: {"other_s": 0.04})
     summary = load_run("cof").summary
     assert (summary["findings"], summary["wall_s"]) == ([], approx(2.8))
+
+
+@pytest.mark.parametrize("framework", ["torch", "fabric", "accelerate", "lightning"])
+def test_a_script_that_trains_nothing_has_its_memory_and_energy_and_is_told_so(framework):
+    sample = {"step": 0, "start_s": 0} | dict.fromkeys(("ma_bytes", "mm_bytes", "mr_bytes", "rss_bytes"), 2**20)
+    write_segment(
+        steps=0,
+        manifest={"framework": framework},
+        spans=[{"name": "startup", "duration_s": 3}],
+        tables=energy(3) | {"memory": [sample]},
+        facts={"energy": {"devices": ["GPU-a"]}, "memory": {"source": "rss", "peak_bytes": 2**30}},
+        unseen=NO_LOADER,
+    )
+    summary = load_run("cof").summary
+    assert [summary[key] for key in ("steps", "wall_s", "peak_memory_bytes", "energy_j")] == [0, 3, 2**30, 900]
+    for said in (terminal(), page()):
+        assert said.index("No step was seen") < said.index("1.00 GiB")
+        assert ("900 J" in said, "No findings" in said, "not seen: " in said) == (True, False, False)
+        assert ("torch optimizer" in said, "trainer" in said) == (framework != "lightning", framework == "lightning")
+
+
+def test_an_evaluation_and_a_record_that_lost_its_steps_are_not_told_that_there_was_none():
+    write_segment("test", steps=0, manifest={"stage": "test"}, spans=[{"name": "test", "duration_s": 3}])
+    (write_segment("lost") / "rank-0/steps.jsonl").unlink()
+    assert "No step was seen" not in terminal("test") + terminal("lost")

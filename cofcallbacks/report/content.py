@@ -3,6 +3,8 @@
 import re
 from typing import Any, NamedTuple, cast
 
+from cofcallbacks.analysis.advice.voice import Voice
+from cofcallbacks.analysis.advice.sentences import Note
 from cofcallbacks.analysis.memory import SPLIT, fullest_gpu, is_the_hosts
 from cofcallbacks.analysis.summary_types import Digest, Failure, GpuActivity, Memory, Summary, WordedFinding, figure
 from cofcallbacks.analysis.wording import duration, number, size
@@ -94,6 +96,14 @@ def later_note(summary: Summary) -> str | None:
     if summary["later_unfinished"]:
         return f"Segment {summary['later_unfinished']} has no ending: it is still running, or was killed. {note}"
     return note
+
+
+def no_step_notice(summary: Summary) -> tuple[str, str] | None:
+    """A heading and its text, for a recording of a training in which nothing trained."""
+    if summary["stage"] != "fit" or summary["steps"] or not summary["complete"]:
+        return None
+    heading = "No step was seen so far" if summary["status"] == "unfinished" else "No step was seen"
+    return heading, Voice(summary["framework"], {}).say([Note.NO_STEP])
 
 
 def is_clean(summary: Summary) -> bool:

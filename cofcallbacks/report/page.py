@@ -33,6 +33,8 @@ class Page:
     failure: PlacedFailure | None = None
     # None on a page that has no place for them; empty for a healthy run.
     findings: list[WordedFinding] | None = None
+    # A heading and its text, shown before the figures.
+    notice: tuple[str, str] | None = None
 
 
 _templates = jinja2.Environment(loader=jinja2.PackageLoader("cofcallbacks.report"), autoescape=True)

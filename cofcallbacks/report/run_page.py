@@ -59,7 +59,8 @@ def _panels(run: Run) -> Iterator[Panel]:
         yield Panel("Phases over steps", charts.phases_over_steps(table, colours))
     if summary["memory"] and len(table := series.memory_over_steps(rows)):
         on_device = not is_the_hosts(summary["memory"]["source"])
-        yield Panel("Memory", charts.memory(table, on_device), notes=notes("memory", "split"))
+        chart = charts.memory(table, on_device) if len(table) > 1 else None  # One point draws no line.
+        yield Panel("Memory", chart, notes=notes("memory", "split"))
     if watts := series.power_over_time(rows):
         yield Panel("Power", charts.power(watts), notes=notes("energy"))
     if len(table := series.phases_by_rank(rows)) > 1:
@@ -91,4 +92,5 @@ def run_page(run: Run) -> Page:
     about = [summary["settings"].get("model"), summary["framework"], content.headline(summary).partition(", ")[2]]
     findings = summary["findings"] if summary["findings"] or content.is_clean(summary) else None
     subtitle = ". ".join(filter(None, [", ".join(str(part) for part in about if part), content.later_note(summary)]))
-    return Page(_name(run.path), subtitle, _badge(summary), _tiles(summary), list(_panels(run)), failure, findings)
+    panels, notice = list(_panels(run)), content.no_step_notice(summary)
+    return Page(_name(run.path), subtitle, _badge(summary), _tiles(summary), panels, failure, findings, notice)

@@ -81,6 +81,8 @@ def print_summary(out: Console, summary: Summary, record: Path, short: bool = Fa
     out.print(plain(f"cofcallbacks: {content.headline(summary)}"), style="bold")
     if not summary["complete"]:
         out.print(plain(f"Missing from the record: {summary['unmeasured']['rows']}."), style="yellow")
+    if notice := content.no_step_notice(summary):
+        out.print(". ".join(notice), style="bold yellow")
     if summary["ranks"] and (phases := content.phases(summary)).rows:
         print_listing(out, phases, titled=False)
         out.print()

@@ -73,6 +73,7 @@ _TRAINER = _TORCH.but(
     sentences={
         Remedy.SPLIT_OTHER: 'Find the slow one with `with coftimer("name"):`.',
         Remedy.CHECK_RANKS_OWN_CODE: "Look for logging or a callback that runs on that rank alone.",
+        Note.NO_STEP: "The trainer made no update, so there was none to time.",
         Note.NO_COPY: "the trainer made no copy of its own; a copy inside the loader counts as data",
         Note.NO_SAMPLES: (
             "a batch's tensors shared no length that fits the batch_size; pass CofTimer(count_samples=...)"
