@@ -82,3 +82,52 @@ def test_an_evaluation_and_a_record_that_lost_its_steps_are_not_told_that_there_
     write_segment("test", steps=0, manifest={"stage": "test"}, spans=[{"name": "test", "duration_s": 3}])
     (write_segment("lost") / "rank-0/steps.jsonl").unlink()
     assert "No step was seen" not in terminal("test") + terminal("lost")
+
+
+def generating(every=1, generation_s=0.5, tokens=100, **columns):
+    def row(step):
+        return columns | ({} if step % every else {"generation_s": generation_s, "generated_tokens": tokens})
+
+    return {"phases": ["generation"], "row": row}
+
+
+def test_generated_tokens_are_summed_over_ranks_and_timed_by_their_phase():
+    as_rank(write_segment(ranks=2, **generating(every=4)), 1, **generating(every=4, generation_s=0.25))
+    summary = load_run("cof").summary
+    assert (summary["generated_tokens"], summary["generated_tokens_per_s"]) == (1000, approx(200 + 400))
+    assert "generation 1,000 tokens, 600 tokens/s while generating" in terminal()
+    assert '600</strong><span class="quiet">generated tokens/s' in page()
+
+
+def test_a_run_that_generates_nothing_hears_nothing_of_it():
+    write_segment()
+    summary = load_run("cof").summary
+    assert (summary["generated_tokens"], summary["generated_tokens_per_s"]) == (None, None)
+    assert summary["unmeasured"]["generated_tokens_per_s"] == "no step generated any token"
+    assert "generat" not in terminal(short=False).partition("cofcallbacks")[2] + page()
+
+
+def test_generation_without_a_count_costs_the_total_and_not_the_rate():
+    def row(step):
+        return {"generation_s": 0.5, "generated_tokens": None if step == 9 else 100}
+
+    write_segment(phases=["generation"], row=row)
+    summary = load_run("cof").summary
+    assert (summary["generated_tokens"], summary["generated_tokens_per_s"]) == (None, approx(200))
+    assert summary["unmeasured"]["generated_tokens"] == "1 of the 20 steps that generated went uncounted"
+
+
+@pytest.mark.parametrize(
+    ("kinds", "row"),
+    [
+        ([], lambda step: {"generation_s": 1, "generated_tokens": 100, "tokens": 25, "padded_tokens": 100}),
+        ([], lambda step: {} if step % 16 else {"generation_s": 5, "generated_tokens": 100}),
+        ([], lambda step: {"generation_s": step / 20, "generated_tokens": 10 * step}),
+        (["slowdown"], lambda step: {"generation_s": 1 + step / 20, "generated_tokens": 100}),
+        (["stall"], lambda step: {"generation_s": 20 if step == 9 else 1, "generated_tokens": 100}),
+    ],
+    ids=["padded prompts", "for 16 steps at once", "longer answers", "slower for the same", "one that hangs"],
+)
+def test_what_generation_does_by_its_nature_is_no_finding(kinds, row):
+    write_segment(steps=64, phases=["generation"], row=row)
+    assert [finding["kind"] for finding in load_run("cof").summary["findings"]] == kinds

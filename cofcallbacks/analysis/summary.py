@@ -11,6 +11,7 @@ from cofcallbacks.analysis.energy import add_energy
 from cofcallbacks.analysis.figures import Figures
 from cofcallbacks.analysis.findings import find
 from cofcallbacks.analysis.gaps import find_gaps
+from cofcallbacks.analysis.generation import add_generation
 from cofcallbacks.analysis.memory import add_memory
 from cofcallbacks.analysis.oom import oom_advice
 from cofcallbacks.analysis.outcome import failure_of, later_outcomes, status_of
@@ -51,6 +52,7 @@ def summarise(rows: Rows, segments: int, with_findings: bool = True) -> Summary:
     if gaps.reasons:
         figures.unmeasured["rows"] = gaps.reason
     add_timing(rows, gaps, figures, voice)
+    add_generation(rows, gaps, figures)
     add_memory(rows, figures, failure["rank"] if failure else None)
     add_energy(rows, gaps, figures)
     add_captured(rows, gaps, figures)

@@ -140,6 +140,8 @@ class Summary(Digest):
     samples_per_s: float | None
     tokens: int | None
     tokens_per_s: float | None
+    generated_tokens: int | None
+    generated_tokens_per_s: float | None
     mfu: float | None
     mfu_basis: MfuBasis | None
     own_cost_s: float | None

@@ -61,13 +61,14 @@ def spread_s(times_s: "pd.Series[float]") -> Spread:
     return {"mean": float(times_s.mean()), "p50": float(p50), "p95": float(p95), "max": float(times_s.max())}
 
 
-def _sharing_ranks(rows: Rows) -> float:
+def sharing_ranks(rows: Rows) -> float:
+    """How many ranks work on the same batch."""
     return (rows.manifest.ranks or 1) / (rows.manifest.data_ranks or 1)
 
 
 def total(rows: Rows, steps: pd.DataFrame, count: str) -> int | None:
     """Over all ranks, with a batch that several ranks share counted once."""
-    return None if steps.empty or steps[count].isna().any() else round(steps[count].sum() / _sharing_ranks(rows))
+    return None if steps.empty or steps[count].isna().any() else round(steps[count].sum() / sharing_ranks(rows))
 
 
 def rate_per_s(rows: Rows, count: str) -> float | None:
@@ -75,7 +76,7 @@ def rate_per_s(rows: Rows, count: str) -> float | None:
     by_rank = rows.counted(count).groupby("rank")[[count, "step_s"]].sum()
     if len(by_rank) < max(1, rows.segment.ranks) or (by_rank["step_s"] <= 0).any():
         return None
-    return float((by_rank[count] / by_rank["step_s"]).sum() / _sharing_ranks(rows))
+    return float((by_rank[count] / by_rank["step_s"]).sum() / sharing_ranks(rows))
 
 
 def _add_wall_alone(rows: Rows, figures: Figures) -> None:

@@ -3,8 +3,9 @@
 import re
 from typing import Any, NamedTuple, cast
 
-from cofcallbacks.analysis.advice.voice import Voice
 from cofcallbacks.analysis.advice.sentences import Note
+from cofcallbacks.analysis.advice.voice import Voice
+from cofcallbacks.analysis.generation import NO_GENERATION
 from cofcallbacks.analysis.memory import SPLIT, fullest_gpu, is_the_hosts
 from cofcallbacks.analysis.summary_types import Digest, Failure, GpuActivity, Memory, Summary, WordedFinding, figure
 from cofcallbacks.analysis.wording import duration, number, size
@@ -154,6 +155,11 @@ def _energy_fact(summary: Summary) -> str:
     return f"{figures}; over {', '.join(names) if len(names) <= 4 else plural(len(names), 'device')}"
 
 
+def _generation_fact(summary: Summary) -> str:
+    figures = {"tokens": summary["generated_tokens"], "tokens/s while generating": summary["generated_tokens_per_s"]}
+    return ", ".join(f"{number(value)} {unit}" for unit, value in figures.items() if value is not None)
+
+
 def gpu_fact(gpu: GpuActivity) -> str:
     times_s = {"span": gpu["span_s"], "idle": gpu["idle_s"], "compute": gpu["compute_s"], "comm": gpu["comm_s"]}
     text = ", ".join(f"{name} {duration(time_s)}" for name, time_s in times_s.items())
@@ -169,6 +175,8 @@ def facts(summary: Summary) -> list[tuple[str, str]]:
     # Where no phase has a total, or there is no step, the reason is another, and is given elsewhere.
     if summary["steps"] and summary["time_s"][DATA] is None and any(summary["time_s"].values()):
         lines.insert(0, (DATA, f"not seen: {summary['unmeasured'][f'time_s.{DATA}']}"))
+    if generation := _generation_fact(summary):
+        lines.append(("generation", generation))
     if summary["memory"]:
         lines += _memory_facts(summary["memory"], summary["peak_memory_bytes"])
     if summary["energy_j"] is not None:
@@ -231,7 +239,8 @@ def _part_in_words(key: str) -> str:
 def unmeasured(summary: Digest) -> list[tuple[str, str]]:
     """Each reason once, with the figures that it explains."""
     names_by_reason: dict[str, list[str]] = {}
-    reasons = {name: reason for name, reason in summary["unmeasured"].items() if name != "rows"}  # That one leads.
+    # Missing rows lead the summary, and most runs are not meant to generate.
+    reasons = {name: why for name, why in summary["unmeasured"].items() if name != "rows" and why != NO_GENERATION}
     if not any(cast(Summary, summary).get("time_s", {}).values()):  # A trace has none.
         reasons = {name.partition(".")[0] if name.startswith("time_s.") else name: why for name, why in reasons.items()}
     for name, reason in reasons.items():

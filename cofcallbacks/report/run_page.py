@@ -12,6 +12,7 @@ from cofcallbacks.analysis.wording import duration, flat, number, size
 from cofcallbacks.report import charts, content
 from cofcallbacks.report.content import Listing
 from cofcallbacks.report.page import Page, Panel
+from cofcallbacks.schema import DATA, GENERATION
 
 
 def _tiles(summary: Summary) -> list[tuple[str, str]]:
@@ -20,6 +21,7 @@ def _tiles(summary: Summary) -> list[tuple[str, str]]:
         (summary["step_s"]["p50"] if summary["step_s"] else None, duration, "median step"),
         (summary["samples_per_s"], number, "samples/s"),
         (summary["tokens_per_s"], number, "tokens/s"),
+        (summary["generated_tokens_per_s"], number, "generated tokens/s"),
         (summary["mfu"], "{:.1%}".format, "MFU"),
         (summary["peak_memory_bytes"], size, "peak memory"),
         (summary["energy_j"], number, "joules"),
@@ -36,7 +38,7 @@ def _pairs(title: str, values: Mapping[str, object]) -> Iterator[Panel]:
 def _panels(run: Run) -> Iterator[Panel]:
     summary, rows = run.summary, run.rows
     facts = dict(content.facts(summary))
-    unseen = [f"data was {facts['data']}"] if "data" in facts else []
+    timed = [f"{phase}: {facts[phase]}" for phase in (DATA, GENERATION) if phase in facts]
     colours = charts.phase_colours(in_order(summary["time_s"], rows.step_phases))
 
     def notes(*labels: str) -> list[str]:
@@ -53,7 +55,7 @@ def _panels(run: Run) -> Iterator[Panel]:
             listing=content.phases(summary),
             shares=shares,
             colours=colours,
-            notes=unseen + notes("GPU"),
+            notes=timed + notes("GPU"),
         )
     if len(table := series.phases_over_steps(rows)):
         yield Panel("Phases over steps", charts.phases_over_steps(table, colours))

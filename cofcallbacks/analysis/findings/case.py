@@ -9,6 +9,7 @@ import pandas as pd
 
 from cofcallbacks.analysis.advice.sentences import Evidence, Remedy
 from cofcallbacks.analysis.advice.voice import Quoted
+from cofcallbacks.analysis.generation import generates
 from cofcallbacks.analysis.rows import Rows
 from cofcallbacks.analysis.summary_types import Summary
 from cofcallbacks.schema import OTHER
@@ -38,6 +39,7 @@ class Case:
         self.rows = rows
         self.summary = summary
         self.setting = setting
+        self.generates = bool(generates(rows.steps).any())
         self.wall_s = summary["wall_s"] or 0.0
         # On an accelerator that we have no clock for, the host's phases say little about where the time goes.
         self.phases_are_true = rows.on_device or rows.manifest.device_kind == "cpu"
@@ -78,8 +80,10 @@ class Case:
 
     @cached_property
     def _typical_s(self) -> "pd.Series[float]":
-        """For each step, what one like it takes."""
-        return pd.Series(self.steps.loc[self._settled, "step_s"].median(), index=self.steps.index)
+        """For each step, what one like it takes. A step that generates for the next few is no stall among those."""
+        times_s, kinds = self.steps["step_s"], generates(self.steps)
+        with_s, without_s = (times_s[self._settled & like].median() for like in (kinds, ~kinds))
+        return pd.Series(np.where(kinds, with_s, without_s), index=self.steps.index)
 
     def excess_s(self, steps: pd.DataFrame) -> "pd.Series[float]":
         """Not a column, since a phase of the user's may have any column's name."""

@@ -4,9 +4,10 @@ import pandas as pd
 
 from cofcallbacks.analysis.advice.sentences import Evidence, Remedy
 from cofcallbacks.analysis.findings.case import LOST_LEAST_S, Case, Finding
-from cofcallbacks.schema import BACKWARD, FORWARD, FORWARD_BACKWARD, OPTIMIZER
+from cofcallbacks.schema import BACKWARD, FORWARD, FORWARD_BACKWARD, GENERATION, OPTIMIZER
 
 _HEAT, _HARDWARE, _LOWERED = "heat", "hardware", "lowered"
+_COMPUTING = (FORWARD, BACKWARD, FORWARD_BACKWARD, OPTIMIZER, GENERATION)
 _THROTTLES = {
     _HEAT: (Evidence.HELD_BY_HEAT, Remedy.CHECK_COOLING),
     _HARDWARE: (Evidence.HELD_BY_HARDWARE, Remedy.CHECK_POWER_SUPPLY),
@@ -53,7 +54,7 @@ def throttled(case: Case) -> Finding | None:
     held_s = worst["duration_s"].sum()
     if held_s < 3 or held_s < 0.2 * case.wall_s:
         return None
-    computing = case.over_the_run_s(FORWARD, BACKWARD, FORWARD_BACKWARD, OPTIMIZER) / case.wall_s
+    computing = case.over_the_run_s(*(phase for phase in _COMPUTING if phase in case.rows.step_phases)) / case.wall_s
     cause = worst["cause"].mode()[0]
     figures = {"device": worst["device"].iloc[0], "held_s": held_s, "share": case.share(held_s)}
     figures |= {"clock_mhz": worst["sm_clock_mhz"].mean(), "most_mhz": worst["sm_clock_max_mhz"].max()}

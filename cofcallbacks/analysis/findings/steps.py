@@ -52,18 +52,24 @@ def stall(case: Case) -> Finding | None:
 
 def slowdown(case: Case) -> Finding | None:
     times = [f"{phase}_s" for phase in ("step", *case.rows.step_phases)]
-    by_step = case.usual.groupby("step")[["padded_tokens", "samples", *times]].mean()
+    by_step = case.usual.groupby("step")[["generated_tokens", "padded_tokens", "samples", *times]].mean()
     if len(by_step) < 40:
         return None
     # Per unit of work, so that a curriculum of longer and longer batches is no slowdown.
     counts = (by_step[count] for count in ("padded_tokens", "samples") if (by_step[count] > 0).mean() >= 0.5)
     work = next(counts, pd.Series(1.0, index=by_step.index))
+    steps: float = case.summary["steps"]
+    if (generated := by_step["generated_tokens"] > 0).any():
+        # A policy's answers grow as it learns. Only the steps that generate say how long they are.
+        work, steps = by_step["generated_tokens"], steps * generated.mean()
     by_step, work = by_step[work > 0], work[work > 0]
+    if len(by_step) < 20:
+        return None
     times_s = (by_step["step_s"] / work * work.mean()).to_numpy()
     fifths_s = [float(np.median(fifth)) for fifth in np.array_split(times_s, 5)]
     plain_s = [float(np.median(fifth)) for fifth in np.array_split(by_step["step_s"].to_numpy(), 5)]
     first_s, last_s = fifths_s[0], fifths_s[-1]
-    lost_s = (float(np.mean(fifths_s)) - first_s) * case.summary["steps"]
+    lost_s = (float(np.mean(fifths_s)) - first_s) * steps
     steadily = (np.diff(fifths_s) > 0.05 * (last_s - first_s)).all() and plain_s[-1] >= 1.3 * plain_s[0]
     if not (steadily and last_s >= 1.3 * first_s and last_s - first_s >= 0.002 and lost_s >= LOST_LEAST_S):
         return None
@@ -74,6 +80,8 @@ def slowdown(case: Case) -> Finding | None:
 
 
 def padding(case: Case) -> Finding | None:
+    if case.generates:  # The counts are of prompts, or of answers that ended early. No collator mends either.
+        return None
     counted = case.usual[["tokens", "padded_tokens"]].dropna()
     tokens, padded = counted["tokens"].sum(), counted["padded_tokens"].sum()
     share = 1 - tokens / padded if padded > 0 and len(counted) >= len(case.usual) / 2 else 0.0
