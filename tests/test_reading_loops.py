@@ -3,9 +3,14 @@
 import pytest
 from pytest import approx
 from rich.console import Console
+from support.commands import COF_SWEEP, cof, run
+from support.sweeps import grid, modes, recording
+from support.sweeps import summary as ranking
 from support.written import as_rank, energy, write_segment
 
 from cofcallbacks import load_run
+from cofcallbacks.analysis.comparison import compare
+from cofcallbacks.errors import InputError
 from cofcallbacks.report.page import render_panels
 from cofcallbacks.report.run_page import run_page
 from cofcallbacks.report.terminal import print_summary
@@ -104,7 +109,7 @@ def test_a_run_that_generates_nothing_hears_nothing_of_it():
     summary = load_run("cof").summary
     assert (summary["generated_tokens"], summary["generated_tokens_per_s"]) == (None, None)
     assert summary["unmeasured"]["generated_tokens_per_s"] == "no step generated any token"
-    assert "generat" not in terminal(short=False).partition("cofcallbacks")[2] + page()
+    assert "generated" not in terminal(short=False) + page()
 
 
 def test_generation_without_a_count_costs_the_total_and_not_the_rate():
@@ -131,3 +136,23 @@ def test_generation_without_a_count_costs_the_total_and_not_the_rate():
 def test_what_generation_does_by_its_nature_is_no_finding(kinds, row):
     write_segment(steps=64, phases=["generation"], row=row)
     assert [finding["kind"] for finding in load_run("cof").summary["findings"]] == kinds
+
+
+def test_runs_that_count_nothing_are_compared_by_their_steps_where_those_are_alike():
+    write_segment("a", manifest=TORCH, row=lambda step: {"samples": None})
+    write_segment("b", manifest=TORCH, row=lambda step: {"samples": None, "other_s": 0.1})
+    write_segment("wider", manifest=TORCH, row=lambda step: {"samples": None}, ranks=2)
+    said = cof("compare", "a", "b", "--max-slowdown", 49, status=3).stdout
+    assert "B is 50.0% slower than A in steps/s, beyond the noise of 2.0%. The other phase explains 100%" in said
+    assert "only if their steps do equal work" in said
+    with pytest.raises(InputError, match=r"call count\(samples=...\) on what cofrecord\(\) gives"):
+        compare([load_run("a"), load_run("wider")])
+
+
+def test_a_sweep_that_counts_nothing_says_what_to_do_and_keeps_its_runs():
+    body = "train(manifest={'framework': 'torch'}, row=lambda step: {'samples': None, 'other_s': len(mode) / 10})"
+    done = run(COF_SWEEP, recording(body, {"mode": ["slow", "a"]}))
+    assert ("count(samples=...)" in done.stdout, '"metric": {"name": "step_s"}' in done.stdout) == (True, True)
+    assert "200.0 ms a step" in done.stderr
+    run(COF_SWEEP, grid({"mode": ["slow", "a"]}, metric={"name": "step_s"}))
+    assert ([(row["mode"], row["rank"]) for row in ranking()], len(modes())) == ([("a", "1"), ("slow", "2")], 2)

@@ -8,6 +8,7 @@ from typing import TypedDict, cast
 
 import numpy as np
 
+from cofcallbacks.analysis.advice.voice import Voice
 from cofcallbacks.analysis.noise import Estimate, noise_between
 from cofcallbacks.analysis.outside_time import PhaseTime, for_same_work_s
 from cofcallbacks.analysis.phases import in_order
@@ -16,6 +17,7 @@ from cofcallbacks.analysis.summary_types import LaterFailure, Spread, Summary, f
 from cofcallbacks.analysis.wording import flat
 from cofcallbacks.errors import InputError
 from cofcallbacks.schema import STEP_PHASES
+from cofcallbacks.schema.status import Setting
 
 # Neighbouring steps are alike, so the noise is taken from blocks of them.
 _BLOCKS = 10
@@ -75,7 +77,13 @@ def _step_s(run: Run) -> float:
 
 
 def _rate_per_s(run: Run, unit: str) -> float:
-    return figure(run.summary, f"{unit}_per_s") or 0.0
+    return 1 / _step_s(run) if unit == "steps" else figure(run.summary, f"{unit}_per_s") or 0.0
+
+
+def _size_of_a_step(run: Run) -> tuple[Setting, ...]:
+    """What is recorded of how much work it does."""
+    voice = Voice(run.summary["framework"], run.summary["settings"])
+    return run.summary["ranks"], voice.setting("batch_size"), voice.setting("accumulation")
 
 
 def _unit(runs: Sequence[Run]) -> str:
@@ -84,6 +92,9 @@ def _unit(runs: Sequence[Run]) -> str:
     for unit in ("tokens", "samples"):
         if all(_rate_per_s(run, unit) for run in runs):
             return unit
+    counted_nothing = not any(run.summary["samples_per_s"] or run.summary["tokens_per_s"] for run in runs)
+    if counted_nothing and all(run.summary["complete"] for run in runs) and len(set(map(_size_of_a_step, runs))) == 1:
+        return "steps"
     lacking = next(run for run in runs if not run.summary["samples_per_s"])
     reason = lacking.summary["unmeasured"].get("samples_per_s", "it counted no sample")
     raise InputError(f"{lacking.path} has no throughput to compare: {reason}.")
@@ -91,7 +102,8 @@ def _unit(runs: Sequence[Run]) -> str:
 
 def _spread(run: Run, unit: str) -> Estimate:
     """Of the throughput, relative to its own mean."""
-    by_step = run.rows.counted(unit).groupby("step").agg(count=(unit, "mean"), step_s=("step_s", "mean")).to_numpy()
+    counted = run.rows.steady[["step", "step_s"]].assign(steps=1) if unit == "steps" else run.rows.counted(unit)
+    by_step = counted.groupby("step").agg(count=(unit, "mean"), step_s=("step_s", "mean")).to_numpy()
     blocks = np.array_split(by_step, min(_BLOCKS, len(by_step)))
     rates = np.array([block[:, 0].sum() / max(block[:, 1].sum(), 1e-12) for block in blocks])
     return Estimate.of((rates / rates.mean()).tolist())
@@ -102,7 +114,7 @@ def _per_step(run: Run, unit: str) -> float:
 
 
 def _phase_costs_s(run: Run, unit: str) -> dict[str, float]:
-    """Each phase's seconds for one token or sample."""
+    """Each phase's seconds for one token, sample or step."""
     return {phase: spread["mean"] / _per_step(run, unit) for phase, spread in run.summary["phase_s"].items()}
 
 

@@ -88,6 +88,10 @@ def print_comparison(out: Console, comparison: Comparison) -> None:
     if differences:
         print_listing(out, Listing("What differs in settings and environment", ["", *names], differences))
     out.print()
+    if comparison["judged_by"] == "steps_per_s":
+        out.print(
+            "No run counted samples or tokens. The verdict holds only if their steps do equal work.", style="yellow"
+        )
     for name, run in zip(names, runs, strict=True):
         if run["flaw"]:
             out.print(plain(f"{name} {run['flaw']}."), style="yellow")

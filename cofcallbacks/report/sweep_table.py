@@ -26,6 +26,7 @@ _LEFT_OUT = {
     "incomplete": "Incomplete runs are left out, since a part of their record is lost",
 }
 _REASONS_SHOWN = 3
+_UNCOUNTED = {"samples_per_s": "samples", "tokens_per_s": "tokens"}
 
 
 def _text(value: object) -> str:
@@ -76,9 +77,23 @@ def _left_out(ranked: Sequence[Candidate]) -> list[str]:
     return lines
 
 
+def _how_to_count(name: str, done: Sequence[Candidate]) -> str:
+    """Ranking by the step's time unasked would make the smallest batch the best."""
+    count = _UNCOUNTED[name]
+    other = next((speed for speed in _UNCOUNTED if all(candidate.mean(speed) for candidate in done)), None)
+    instead = f'set "metric": {{"name": "{other or "step_s"}"}} in the grid'
+    return (
+        f"No run counted {count}, so none is ranked. `cof read` on a run says why. A loop without a DataLoader counts "
+        f"with count({count}=...) on what cofrecord() gives. Or{'' if other else ', if all steps do equal work,'} "
+        f"{instead}; the finished runs are kept."
+    )
+
+
 def notes(ranked: Sequence[Candidate], metric: Metric) -> list[str]:
     name, done = metric["name"], [candidate for candidate in ranked if candidate.figures]
     if done and all(candidate.estimate(name, logged=not is_ours(name)) is None for candidate in done):
+        if name in _UNCOUNTED and all(candidate.mean("step_s") for candidate in done):
+            return [_how_to_count(name, done), *_left_out(ranked)]
         logged = {key for candidate in done for key in candidate.logged[0]}
         measured = [key for key in (*FIGURES, "duration_s") if done[0].mean(key) is not None]
         hint = suggest(name, [*measured, *logged])

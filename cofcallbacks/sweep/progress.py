@@ -72,10 +72,11 @@ class SweepProgress(Progress):
         left_s = (time.monotonic() - self._started_s) / self._done * (self._runs - self._done)
         left = f"about {timedelta(seconds=round(left_s))} left" if self._done < self._runs else ""
         self.update(self._bar, completed=self._done, description=left)
-        speed, lost = result.get("figures", {}).get("samples_per_s"), result.get("disturbed_share")
+        figures, lost = result.get("figures", {}), result.get("disturbed_share")
+        speed, step_s = figures.get("samples_per_s"), figures.get("step_s")
         parts = [
             result["status"] + (f" after {duration(result['duration_s'])}" if "duration_s" in result else ""),
-            f"{number(speed)} samples/s" if speed else None,
+            f"{number(speed)} samples/s" if speed else f"{duration(step_s)} a step" if step_s else None,
             f"disturbed (other work took {lost:.0%} of its CPU time)" if lost else None,
             result.get("error"),
             left if self.disable else None,
