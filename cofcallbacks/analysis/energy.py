@@ -9,7 +9,7 @@ from cofcallbacks.analysis.gaps import INCOMPLETE, Gaps
 from cofcallbacks.analysis.phases import in_order
 from cofcallbacks.analysis.rows import Rows
 from cofcallbacks.analysis.summary_types import EnergyDevice
-from cofcallbacks.analysis.timing import NO_STEADY_STEPS, total
+from cofcallbacks.analysis.timing import NO_STEADY_STEPS, NO_STEPS, total
 from cofcallbacks.schema.facts import EnergyFacts
 from cofcallbacks.schema.status import RankStatus
 
@@ -68,7 +68,7 @@ def _add_shares(rows: Rows, figures: Figures, by_device: list[pd.DataFrame]) -> 
     steady = rows.steady
     if steady.empty or steady.groupby("rank")["host_step_s"].sum().max() < _SHORTEST_S:
         reason = NO_STEADY_STEPS if steady.empty else "the steady steps took under a second, too short for the sensors"
-        figures.lack(reason, "j_per_sample", "j_per_token", "j_per_step_estimate")
+        figures.lack(NO_STEPS if rows.steps.empty else reason, "j_per_sample", "j_per_token", "j_per_step_estimate")
         return
     figures.values["j_per_step_estimate"] = float(by_step_j.sum() / steady["step"].nunique())
     for count in ("sample", "token"):

@@ -76,8 +76,8 @@ class Remedy(Enum):
     VALIDATE_FEWER_EPOCHS = "Validate after fewer epochs, or on fewer batches."
     SAVE_LESS = "Save less often, or in the background with `torch.distributed.checkpoint.async_save`."
     SAVE_FEWER_STEPS = "Save at fewer steps, or in the background with `torch.distributed.checkpoint.async_save`."
-    SPLIT_OTHER = 'Split it with `with cofphase("name"):` around each part, to find the slow one.'
-    MARK_LOADING = 'Put the loading in `with cofphase("data"):` to tell it from the rest.'
+    SPLIT_OTHER = 'Split it to find the slow part: put each in `with cofphase("name"):`.'
+    MARK_LOADING = 'Mark the loading as `cofphase("data")`, to tell it from the rest.'
 
     FREEZE_GC = "Call gc.freeze() once the model and the data are built, or keep fewer objects."
     FIXED_SHAPES = "Pad to a few fixed shapes, or compile with dynamic=True. TORCH_LOGS=recompiles says why."
