@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from cofcallbacks.by_hand.writers import cofcsv as cofcsv
     from cofcallbacks.by_hand.writers import coflogger as coflogger
     from cofcallbacks.by_hand.writers import coftb as coftb
+    from cofcallbacks.callbacks.any_loop import cofrecord as cofrecord
+    from cofcallbacks.callbacks.phase import cofphase as cofphase
     from cofcallbacks.callbacks.public import CofComm as CofComm
     from cofcallbacks.callbacks.public import CofEnergy as CofEnergy
     from cofcallbacks.callbacks.public import CofMem as CofMem
@@ -39,6 +41,8 @@ if os.environ.get("COF_OPENED") and "cof_opened" not in sys.modules:
 
 _NAMES_BY_MODULE = {
     "analysis.run": ["load_run"],
+    "callbacks.any_loop": ["cofrecord"],
+    "callbacks.phase": ["cofphase"],
     "callbacks.public": ["CofComm", "CofEnergy", "CofMem", "CofProfiler", "CofTimer"],
     "energy_windows.log": ["Measurement"],
     "energy_windows.monitor": ["EnergyMonitor"],

@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import sys
 from collections.abc import Iterable
 
 from cofcallbacks.stderr import Log
@@ -30,6 +31,11 @@ class Unavailable(CofError):
 
 def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}".removesuffix(": ")
+
+
+def ends_the_process(error: BaseException) -> bool:
+    """For `sys.last_value`, which a prompt, a notebook and pytest also set for errors that they outlive."""
+    return error.__traceback__ is not None and error.__traceback__.tb_frame.f_back is None and not hasattr(sys, "ps1")
 
 
 def means_oom(error_text: str) -> bool:

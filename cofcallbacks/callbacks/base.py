@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from cofcallbacks.adapters.hf import private as hf_private
 from cofcallbacks.callbacks.late_bases import AnyTrainerCallback
 from cofcallbacks.devices.base import Device
-from cofcallbacks.errors import give_up, is_disabled
+from cofcallbacks.errors import InputError, ends_the_process, give_up, is_disabled
 from cofcallbacks.recording.probe import Probe
 from cofcallbacks.schema import PREDICT, STARTUP, VALIDATION
 
@@ -28,8 +28,10 @@ class CofCallback(AnyTrainerCallback):
     """Holds settings only, so it pickles into spawned workers. The modules that need torch load at the first hook."""
 
     _evaluation: hf_private.Evaluation | None = None
+    # While a cofrecord() has it.
+    is_in_a_loop = False
 
-    def __init__(self, device: Device | None) -> None:
+    def __init__(self, device: Device | None = None) -> None:
         super().__init__()
         if device is not None and not isinstance(device, Device):
             raise TypeError(f"device must be a cofcallbacks Device, not {device!r}. Leave it out to use the trainer's.")
@@ -49,7 +51,7 @@ class CofCallback(AnyTrainerCallback):
 
     def __getstate__(self) -> dict[str, Any]:
         # Lightning gives each callback its module's `log` and `log_dict`, which would drag the model along.
-        of_the_run = ("_lightning", "_recordings", "log", "log_dict", "on_train_batch_start")
+        of_the_run = ("_lightning", "_recordings", "is_in_a_loop", "log", "log_dict", "on_train_batch_start")
         return {name: value for name, value in vars(self).items() if name not in of_the_run}
 
     def setup(self, trainer: Any, pl_module: Any, stage: Any) -> None:
@@ -83,6 +85,15 @@ class CofCallback(AnyTrainerCallback):
             from cofcallbacks.recording.unrecorded import record_failure
 
             record_failure(lambda: describe_job(trainer, trainer.state.fn.value), exception)
+
+    def on_after_optimizer_step(self, **kwargs: object) -> None:
+        """The first call that Fabric makes of a callback, and the only one. By then a step has gone unseen."""
+        if not self.is_in_a_loop and not is_disabled():
+            name = type(self).__name__
+            raise InputError(
+                f"Fabric does not tell its callbacks of the loop, so {name} would record nothing. Take it out of "
+                f"Fabric(callbacks=...), and put `with cofcallbacks.cofrecord(callbacks=[{name}()]):` around the loop."
+            )
 
     def on_init_end(self, args: object, state: object, control: object, **kwargs: object) -> None:
         hf_private.keep_records_off_the_hub()
@@ -134,7 +145,7 @@ def _record_the_last_error() -> None:
     from cofcallbacks.recording import unrecorded
 
     trainer, stage = call
-    if unrecorded.ends_the_process(error) and _ours(trainer.callback_handler.callbacks):
+    if ends_the_process(error) and _ours(trainer.callback_handler.callbacks):
         unrecorded.record_failure(partial(hf_job.describe_job, trainer, stage), error)
 
 

@@ -11,7 +11,7 @@ from cofcallbacks.recording.probe import Probe
 _SKIP_STEPS, _PROFILED_STEPS = 5, 3
 
 
-def _check(name: str, value: Any, wanted: str, is_right: bool) -> None:
+def check(name: str, value: Any, wanted: str, is_right: bool) -> None:
     if not is_right:
         raise ValueError(f"{name} must be {wanted}, not {value!r}.")
 
@@ -22,7 +22,7 @@ def _is_number(value: Any, least: float, kind: Any = int | float) -> bool:
 
 def _check_flags(**flags: Any) -> None:
     for name, value in flags.items():
-        _check(name, value, "True or False", isinstance(value, bool))
+        check(name, value, "True or False", isinstance(value, bool))
 
 
 class CofTimer(CofCallback):
@@ -47,10 +47,10 @@ class CofTimer(CofCallback):
     ) -> None:
         super().__init__(device)
         for name, count in (("count_samples", count_samples), ("count_tokens", count_tokens)):
-            _check(name, count, "a function of the batch", count is None or callable(count))
+            check(name, count, "a function of the batch", count is None or callable(count))
         is_right = flops_per_step in (None, "count") or _is_number(flops_per_step, 1)
-        _check("flops_per_step", flops_per_step, 'a positive number or "count"', is_right)
-        _check("peak_flops", peak_flops, "FLOP/s, such as 989e12", peak_flops is None or _is_number(peak_flops, 1e6))
+        check("flops_per_step", flops_per_step, 'a positive number or "count"', is_right)
+        check("peak_flops", peak_flops, "FLOP/s, such as 989e12", peak_flops is None or _is_number(peak_flops, 1e6))
         self._counts = (count_samples, count_tokens)
         self._flops = (flops_per_step, peak_flops)
 
@@ -100,9 +100,9 @@ class CofEnergy(CofCallback):
     ) -> None:
         super().__init__(device)
         is_right = isinstance(gpu_indices, list | tuple | range) and all(_is_number(i, 0, int) for i in gpu_indices)
-        _check("gpu_indices", gpu_indices, "a list of NVML indices, such as [0, 1]", gpu_indices is None or is_right)
+        check("gpu_indices", gpu_indices, "a list of NVML indices, such as [0, 1]", gpu_indices is None or is_right)
         is_right = carbon_g_per_kwh is None or _is_number(carbon_g_per_kwh, 0)
-        _check("carbon_g_per_kwh", carbon_g_per_kwh, "a number of 0 or more", is_right)
+        check("carbon_g_per_kwh", carbon_g_per_kwh, "a number of 0 or more", is_right)
         self._options = (gpu_indices, carbon_g_per_kwh)
 
     def probes(self) -> list[Probe]:
@@ -124,8 +124,8 @@ class CofProfiler(CofCallback):
         self, *, skip_steps: int = _SKIP_STEPS, steps: int = _PROFILED_STEPS, device: Device | None = None
     ) -> None:
         super().__init__(device)
-        _check("skip_steps", skip_steps, "a whole number of 0 or more", _is_number(skip_steps, 0, int))
-        _check("steps", steps, "a whole number from 1 to 100", _is_number(steps, 1, int) and steps <= 100)
+        check("skip_steps", skip_steps, "a whole number of 0 or more", _is_number(skip_steps, 0, int))
+        check("steps", steps, "a whole number from 1 to 100", _is_number(steps, 1, int) and steps <= 100)
         self._window = (skip_steps, steps)
 
     def probes(self) -> list[Probe]:

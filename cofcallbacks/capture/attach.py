@@ -1,86 +1,28 @@
-"""Adds the providers' callbacks to a trainer that lacks them. tests/test_private_apis.py covers the patched names."""
+"""Records whatever trains in a process that `cof run` or `cof-sweep` has started, from its import of torch on."""
 
-import functools
+import atexit
 import os
-from collections.abc import Callable
-from types import ModuleType
-from typing import Any
+import sys
 
-from cofcallbacks.callbacks.base import CofCallback
-from cofcallbacks.callbacks.public import CofComm, CofEnergy, CofMem, CofProfiler, CofTimer
-from cofcallbacks.errors import give_up, is_disabled
-from cofcallbacks.recording.probe import Probe
-
-
-class CofNvtx(CofCallback):
-    def __init__(self) -> None:
-        super().__init__(None)
-
-    def probes(self) -> list[Probe]:
-        from cofcallbacks.probes.tools import NvtxProbe
-
-        return [NvtxProbe()]
+from cofcallbacks.adapters.loop.watch import Watch
+from cofcallbacks.callbacks.attach import Attacher
+from cofcallbacks.callbacks.provided import provided
+from cofcallbacks.errors import ends_the_process
+from cofcallbacks.patching import Patches
 
 
-class CofCallgrind(CofCallback):
-    def __init__(self) -> None:
-        super().__init__(None)
-
-    def probes(self) -> list[Probe]:
-        from cofcallbacks.probes.tools import CallgrindProbe
-
-        return [CallgrindProbe()]
-
-
-_CALLBACKS: dict[str, type[CofCallback]] = {
-    "time": CofTimer,
-    "mem": CofMem,
-    "energy": CofEnergy,
-    "profile": CofProfiler,
-    "comm": CofComm,
-    "nsys": CofNvtx,
-    "callgrind-steps": CofCallgrind,
-}
-
-
-def _missing(callbacks: list[Any]) -> list[CofCallback]:
-    wanted = [] if is_disabled() else os.environ.get("COF_PROVIDERS", "").split(",")
-    # Nsight holds the GPU's one tracing interface, so collectives cannot be profiled beside it.
-    makers: dict[str, Callable[..., CofCallback]] = {**_CALLBACKS}
-    if "nsys" in wanted:
-        makers["comm"] = functools.partial(CofComm, durations=False)
-    try:
-        return [
-            makers[name]()
-            for name, kind in _CALLBACKS.items()
-            if name in wanted and not any(isinstance(callback, kind) for callback in callbacks)
-        ]
-    except Exception as error:
-        give_up("attaching the callbacks", error)
-        return []
-
-
-def attach_to(module: ModuleType) -> None:
-    """At each call of the trainer, not at its construction: scripts add their own callbacks late, too."""
-    if hasattr(module, "CallbackHandler"):
-        for hook in ("on_train_begin", "on_prediction_step"):
-            setattr(module.CallbackHandler, hook, _before_hook(getattr(module.CallbackHandler, hook)))
+def attach(process_started_s: float) -> None:
+    if not provided():
         return
-    connector = module._CallbackConnector
-    attach_model_callbacks = connector._attach_model_callbacks
-
-    def attach_ours_too(self: Any) -> None:
-        attach_model_callbacks(self)
-        callbacks = self.trainer.callbacks
-        self.trainer.callbacks = self._reorder_callbacks([*callbacks, *_missing(callbacks)])
-
-    connector._attach_model_callbacks = attach_ours_too
+    Attacher(provided, Patches())
+    # A sweep compares trainings, and the time that imports take would only blur them.
+    started_s = process_started_s if os.environ.get("COF_FROM_START") else None
+    watch = Watch(provided, started_s, settings={"automatic": True})
+    watch.begin()
+    atexit.register(_end, watch)
 
 
-def _before_hook(call_hooks: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(call_hooks)
-    def attach_first(self: Any, *args: Any, **kwargs: Any) -> Any:
-        self.callbacks.extend(_missing(self.callbacks))
-        return call_hooks(self, *args, **kwargs)
-
-    return attach_first
+def _end(watch: Watch) -> None:
+    error = getattr(sys, "last_value", None)
+    watch.record_use_of_a_gpu()
+    watch.end(error if error and ends_the_process(error) else None)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -46,10 +46,26 @@ class Sizes:
     texts: tuple[int, ...] = ()
     others: tuple[int, ...] = ()
 
+    def add(self, other: "Sizes") -> None:
+        for name, more in vars(other).items():
+            if more:
+                setattr(self, name, summed(getattr(self, name), more) if type(more) is tuple else getattr(self, name) + more)
+
     def since(self, earlier: "Sizes") -> "Sizes":
         pairs = zip(vars(self).values(), vars(earlier).values(), strict=True)
         changes: list[Any] = [summed(now, then, -1) if isinstance(now, tuple) else now - then for now, then in pairs]
         return Sizes(*changes)
+
+
+# How the batches of one loader are read.
+Source = tuple[SampleCounter, Conventions]
+
+
+class Aside(NamedTuple):
+    """A batch that was counted before anybody knew whether it would be trained on."""
+
+    counted: Counted | Exception
+    sizes: Sizes
 
 
 class _WithPairs:
@@ -107,36 +123,57 @@ class BatchCounter:
         try:
             if self._setup or self._loaders:
                 self._prepare()
-            sources = self._sources
-            samples, tokens, padded = self._one(batch, *sources[0]) if len(sources) == 1 else self._combined(batch)
-            if self.count_samples:
-                samples = self.count_samples(batch)
-            if self.count_tokens:
-                tokens, padded = self.count_tokens(batch), None  # What the user leaves out need not be padding.
-            samples, tokens = self._fetch("samples", samples), self._fetch("tokens", tokens)
-            self.sizes.batches += 1
-            if isinstance(samples, int):
-                self.sizes.samples += samples
-            if self.measures_inputs:
-                self._add_inputs()
-            if self._packed:
-                samples = self._with_pairs(samples)
-            return (samples, tokens, padded), not (type(samples) in _ARRIVED and type(tokens) in _ARRIVED)
+            return self._count(batch, self._sources)
         except Exception as error:
-            self._enabled = False
-            if self.on_error:
-                self.on_error(error)
-            return _NO_COUNTS, False
+            return self._give_up(error)
+
+    def source_for(self, loader: object, known: Conventions) -> Source:
+        return SampleCounter(loader), known.with_collator(getattr(loader, "collate_fn", None))
+
+    def count_aside(self, batch: object, source: Source) -> Aside:
+        """Leaves the totals as they are. The user's functions need not understand a validation's batch."""
+        totals, self.sizes = self.sizes, Sizes()
+        try:
+            return Aside(self._count(batch, [source]) if self._enabled else (_NO_COUNTS, False), self.sizes)
+        except Exception as error:
+            return Aside(error.with_traceback(None), self.sizes)
+        finally:
+            self.sizes = totals
+
+    def take(self, aside: Aside) -> Counted:
+        if isinstance(aside.counted, Exception):
+            return self._give_up(aside.counted)
+        self.sizes.add(aside.sizes)
+        return aside.counted
+
+    def _give_up(self, error: Exception) -> Counted:
+        was_enabled, self._enabled = self._enabled, False
+        if was_enabled and self.on_error:
+            self.on_error(error)
+        return _NO_COUNTS, False
+
+    def _count(self, batch: object, sources: Sequence[Source]) -> Counted:
+        samples, tokens, padded = self._one(batch, *sources[0]) if len(sources) == 1 else self._combined(batch)
+        if self.count_samples:
+            samples = self.count_samples(batch)
+        if self.count_tokens:
+            tokens, padded = self.count_tokens(batch), None  # What the user leaves out need not be padding.
+        samples, tokens = self.read("samples", samples), self.read("tokens", tokens)
+        self.sizes.batches += 1
+        if isinstance(samples, int):
+            self.sizes.samples += samples
+        if self.measures_inputs:
+            self._add_inputs()
+        if self._packed:
+            samples = self._with_pairs(samples)
+        return (samples, tokens, padded), not (type(samples) in _ARRIVED and type(tokens) in _ARRIVED)
 
     def _prepare(self) -> None:
         loaders, self._loaders = self._loaders, None
         if self._setup:
             self._conventions, own_loaders = self._setup()
             loaders, self._setup = loaders or own_loaders or [None], None
-        self._sources = [
-            (SampleCounter(loader), self._conventions.with_collator(getattr(loader, "collate_fn", None)))
-            for loader in loaders or ()
-        ]
+        self._sources = [self.source_for(loader, self._conventions) for loader in loaders or ()]
 
     def _combined(self, batch: Any) -> Counts:
         batches = list(batch.values()) if isinstance(batch, Mapping) else batch
@@ -210,7 +247,8 @@ class BatchCounter:
     def _read(self, count: Any) -> Any:
         return self._device.read_later(count) if isinstance(count, Tensor) and not count.is_cpu else int(count)
 
-    def _fetch(self, name: str, count: Any) -> Any:
+    def read(self, name: str, count: Any) -> Any:
+        """An int, a tensor that will hold it once the next event is done, or None with the reason noted."""
         if type(count) is int:
             return count
         if count is None:

@@ -43,6 +43,15 @@ class Conventions(NamedTuple):
             return self
         return self._replace(has_decoder=True).with_tokenizer(config)
 
+    def with_model(self, model: torch.nn.Module) -> "Conventions":
+        known = self
+        for layer in model.modules():
+            attributes = vars(layer)
+            known = known.with_config(attributes.get("config"))
+            if attributes.get("batch_first") is False:
+                known = known._replace(sequence_first=True)
+        return known
+
     def with_collator(self, collator: Any) -> "Conventions":
         known = self.with_tokenizer(getattr(collator, "tokenizer", None))
         pad_id = getattr(collator, "pad_token_id", None)

@@ -41,6 +41,7 @@ class FlopsProbe(Probe):
         self._before: list[Sizes] = []
         self._logged = Sizes()
         self._first_step = 0
+        self._waits_for_the_model = False
 
     def start(self) -> None:
         # Before the first batch, which may be counted before the first step wakes this.
@@ -52,8 +53,8 @@ class FlopsProbe(Probe):
         if len(self._before) == 1:
             self._first_step = step
             self._begin()
-        elif self._count is not None:
-            self._end_count(self._count)
+        else:
+            self._after_first_step()
         if len(self._before) > 1:
             self._update()
         if self._count is None and self._formula is None:
@@ -65,6 +66,10 @@ class FlopsProbe(Probe):
 
     def _begin(self) -> None:
         job = self.context.job
+        if not job.knows_model_at_once and self._flops_per_step is None and not self._waits_for_the_model:
+            self._waits_for_the_model = True
+            return
+        self._waits_for_the_model = False
         if not self._find_peak(job.device.names):
             return
         if self._flops_per_step == "count":
@@ -74,7 +79,7 @@ class FlopsProbe(Probe):
                 self._lack(f"{reason}; {_GIVE}")
             else:
                 self._count, self.watching = flop_count.FlopCount(), True
-                self._frozen = FrozenWatch(job.model(), self.context.job.device.now_s)
+                self._frozen = FrozenWatch(job.model(), job.device.now_s) if job.knows_model_at_once else None
         elif self._flops_per_step is not None:
             self._settle(Formula("steps", self._flops_per_step, "the user's flops_per_step"))
         elif isinstance(given := job.model_flops(), tuple):
@@ -86,6 +91,14 @@ class FlopsProbe(Probe):
             self._settle(estimate._replace(flops=estimate.flops * share, per_pair=estimate.per_pair * share))
         else:
             self._lack(f"{given or 'the model gives no estimate of its FLOPs'}; {_GIVE_OR_COUNT}")
+
+    def _after_first_step(self) -> None:
+        job = self.context.job
+        if self._waits_for_the_model:
+            self._begin()
+        elif self._count is not None:
+            self._frozen = self._frozen or FrozenWatch(job.model(), job.device.now_s)
+            self._end_count(self._count)
 
     def _find_peak(self, names: tuple[str, ...]) -> bool:
         if self._peak_of_each:
@@ -109,6 +122,8 @@ class FlopsProbe(Probe):
         # The count is a dispatch mode, so it is on only while the step computes: never in a loader or a validation.
         if step is None or step.complete or entering in _NOT_COUNTED:
             count.stop()
+            if step is None:  # In a loop, what began as the first step was a validation.
+                self._count = type(count)()
         elif entering not in (BACKWARD, OPTIMIZER, OTHER):
             count.start()
         count.paused = entering == OPTIMIZER  # Muon's and Shampoo's products are not the model's.
@@ -209,8 +224,8 @@ class FlopsProbe(Probe):
         self._check_frozen(last_chance=True)
 
     def finish(self, status: str) -> None:
-        if self._count is not None and self.context.at.steps_done >= self._first_step:
-            self._end_count(self._count)
+        if self.context.at.steps_done >= self._first_step:
+            self._after_first_step()
         self._check_frozen(last_chance=True)
         self._update()
 

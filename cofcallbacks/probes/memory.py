@@ -41,7 +41,7 @@ class MemoryProbe(Probe):
     def __init__(self, reset_peak: bool, snapshot_on_oom: bool) -> None:
         self._resets = reset_peak
         self._snapshots = snapshot_on_oom
-        self._keeps_history = False
+        self._keeps_history = self._owns_unreported_peak = False
         self._first_step: int | None = None
         self._woken_step, self._woken_s = 0, 0.0
         self._facts = MemoryFacts()
@@ -100,6 +100,7 @@ class MemoryProbe(Probe):
             self._note_state(always=not self._facts.optimizer_bytes)
 
     def finish(self, status: str) -> None:
+        self._owns_unreported_peak = False
         phase = self.context.at.phase
         if status != "completed":
             reading = self._sample(phase, self._spans_phases(), always=True)
@@ -113,6 +114,9 @@ class MemoryProbe(Probe):
         self._publish()
 
     def release(self) -> None:
+        if self._owns_unreported_peak:
+            self._owns_unreported_peak = False
+            self.context.job.device.peak_owner.give_back()
         if self._keeps_history:
             self._keeps_history = False
             self.memory.stop_history()
@@ -120,7 +124,8 @@ class MemoryProbe(Probe):
     def _open(self) -> None:
         device = self.context.job.device
         self.memory = device.memory()
-        self._peak = Peak(self.memory, self._resets, device.peak_owner.take())
+        self._owns_unreported_peak = device.peak_owner.take()
+        self._peak = Peak(self.memory, self._resets, self._owns_unreported_peak)
         self._facts = MemoryFacts(self.memory.source, self.memory.limit_bytes(), host_limit_bytes())
 
     def _start_history(self) -> None:

@@ -83,7 +83,12 @@ class ProfileProbe(Probe):
         if self._profiler is None:
             return
         at = self.context.at
-        if entering in SPAN_PHASES:
+        if at.step:  # In a loop, the step that woke this may have turned out to be none.
+            at.step.notes["profiled"] = True
+        if entering in SPAN_PHASES and at.step is None and self._first_step == at.steps_done + 1:
+            self._first_step += 1
+            self.release()
+        elif entering in SPAN_PHASES:
             self._end()  # A validation's operators would drown the steps', and could fill the memory.
         else:
             self._marks.append((time.time(), at.step_entered(entering), entering))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import SupportsInt
 
 from cofcallbacks.counting.batches import Counts
 from cofcallbacks.schema import BACKWARD, FORWARD, FORWARD_BACKWARD
@@ -27,9 +28,11 @@ class Entry:
     tokens: int | None = 0
     padded_tokens: int | None = 0
     counts_on_device: list[Counts] | None = None
+    # What the script itself counted, by column. It takes the place of what the batches showed.
+    given: tuple[tuple[str, SupportsInt | None], ...] = ()
     notes: dict[str, Cell] = field(default_factory=dict)  # Further columns of its row.
-    # The phases that the user held in it. In a span, each gets a row of its own.
-    users_phases: frozenset[str] = frozenset()
+    # In a span, these get rows of their own, as the phases do that the user held in it.
+    kept_phases: frozenset[str] = frozenset()
     # Called once the device has got to its end, with whether that is certain.
     on_settled: tuple[Callable[[bool], None], ...] = ()
     own_s: float = 0.0  # The part of the host's time that was our own work.
@@ -53,15 +56,22 @@ class Entry:
         if self.lost:
             self.device_s = self.lag_s = None
         for counts in self.counts_on_device or ():
-            # Without a finished event, nothing says that a tensor's copy has arrived.
-            self.count(*(c if c is None or isinstance(c, int) else None if self.lost else int(c) for c in counts))
+            self.count(*map(self._arrived, counts))
         self.counts_on_device = None
+        for column in dict(self.given):
+            given = [self._arrived(count) for name, count in self.given if name == column]
+            setattr(self, column, None if None in given else sum(filter(None, given)))
+            self.padded_tokens = None if column == "tokens" else self.padded_tokens
         for call in self.on_settled:
             call(not self.lost)
         if self.merged:
             for times_s in (self.host_s, self.device_s):
                 if times_s:
                     times_s[FORWARD_BACKWARD] = times_s.pop(FORWARD, 0.0) + times_s.pop(BACKWARD, 0.0)
+
+    def _arrived(self, count: SupportsInt | None) -> int | None:
+        """Without a finished event, nothing says that a tensor's copy has arrived."""
+        return count if count is None or isinstance(count, int) else None if self.lost else int(count)
 
     def step_row(self, epoch_offset_s: float, has_device: bool) -> dict[str, Cell]:
         start_s = round(self.start_s + epoch_offset_s, 6)
@@ -81,8 +91,8 @@ class Entry:
         return row | self.notes
 
     def span_times_s(self, times_s: dict[str, float]) -> dict[str, float]:
-        rest_s = sum(time_s for phase, time_s in times_s.items() if phase not in self.users_phases)
-        own = {phase: time_s for phase, time_s in times_s.items() if phase in self.users_phases}
+        rest_s = sum(time_s for phase, time_s in times_s.items() if phase not in self.kept_phases)
+        own = {phase: time_s for phase, time_s in times_s.items() if phase in self.kept_phases}
         return own | {str(self.span): rest_s + own.get(str(self.span), 0.0)}
 
     def span_rows(self, epoch_offset_s: float, has_device: bool) -> Iterator[SpanRow]:

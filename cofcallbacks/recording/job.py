@@ -35,6 +35,8 @@ class Job:
     model: Callable[[], Module | None] = lambda: None
     optimizers: Callable[[], Sequence[object]] = tuple
     model_flops: Callable[[], ModelFlops] = lambda: None
+    # Otherwise `model` and `model_flops` answer only after the first step.
+    knows_model_at_once: bool = True
     # Where the trainer's loggers stand now.
     axis: Callable[[], int] = int
     # Only numbers and text are kept.

@@ -19,10 +19,17 @@ SomeProbe = TypeVar("SomeProbe", bound=Probe)
 class ProbeSet:
     _timeline: Timeline
 
-    def __init__(self, probes: Sequence[Probe], record: RankRecord, cost: OwnCost, warns: bool) -> None:
-        """`warns`: of what this machine cannot measure. One rank is enough."""
+    def __init__(self, probes: Sequence[Probe], record: RankRecord, cost: OwnCost) -> None:
         self.names = frozenset(probe.name for probe in probes)
-        self._probes, self._record, self._cost, self._warns = list(probes), record, cost, warns
+        self._probes, self._record, self._cost = list(probes), record, cost
+        self._unsaid: list[str] = []
+        self._warns = False
+
+    def begin_to_warn(self, rank: int) -> None:
+        """Of what this machine cannot measure. One rank is enough."""
+        self._warns = rank == 0
+        while self._warns and self._unsaid:
+            log.warning(self._unsaid.pop(0))
 
     def find(self, kind: type[SomeProbe]) -> SomeProbe | None:
         return next((probe for probe in self._probes if isinstance(probe, kind)), None)
@@ -75,8 +82,7 @@ class ProbeSet:
                 self._record.note_failure(probe.name, probe.name, error)
                 return
             self._record.lack(probe.name, str(error))
-            if self._warns:
-                log.warning("cofcallbacks: no %s: %s", probe.name, error)
+            (log.warning if self._warns else self._unsaid.append)(f"cofcallbacks: no {probe.name}: {error}")
 
     def _release(self, probe: Probe) -> None:
         try:

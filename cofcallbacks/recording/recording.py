@@ -6,12 +6,12 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import ParamSpec
+from typing import ParamSpec, TypeVar
 
 from msgspec import structs
 
 from cofcallbacks.counting.batches import BatchCounter, Counted
-from cofcallbacks.errors import describe, give_up
+from cofcallbacks.errors import describe, give_up, log
 from cofcallbacks.patching import Patches
 from cofcallbacks.recording.budget import OwnCost
 from cofcallbacks.recording.curves import Curves
@@ -23,13 +23,17 @@ from cofcallbacks.recording.probe_set import ProbeSet
 from cofcallbacks.recording.rank_record import RankRecord
 from cofcallbacks.recording.scalars import Window
 from cofcallbacks.recording.timeline import Hold, Timeline
-from cofcallbacks.schema import STARTUP, STEP_PHASES
+from cofcallbacks.schema import GENERATION, OTHER, PHASES, REWARD, STARTUP, STEP_PHASES
 from cofcallbacks.schema.status import COUNTING, DEVICE_CLOCK, RECORD, RECORDING, Failure, RankStatus, Status
 
 Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 # A repeated call as short as this neither waits for the disk, nor shows as unfinished meanwhile.
 _QUICK_CALL_S = 0.1
+_OUR_PHASES = (*PHASES, GENERATION, REWARD)
+_USERS_PHASES_MOST = 32
+_PHASES = "phases"
 
 
 class Recording:
@@ -42,20 +46,26 @@ class Recording:
         first: str = STARTUP,
         earlier_s: float = 0.0,
         previous: "Recording | None" = None,
+        is_tentative: bool = False,
     ) -> None:
-        """`previous`: an earlier call in a loop of evaluations. This one goes on with its segment and its probes."""
+        """`previous`: an earlier call in a loop of evaluations. This one goes on with its segment and its probes.
+
+        `is_tentative`: nothing is written or printed before `open` or `close`, so that `discard` leaves no trace.
+        """
         self.job, self.thread = job, threading.get_ident()
         self.patches = Patches()
         # Called at the end, for timers placed by hand whose events were not yet done.
         self.drains: set[Callable[[], None]] = set()
-        self.active, self._loops_ended = True, False
+        self.active, self._is_open, self._loops_ended = True, False, False
         self._error_id = id(sys.exc_info()[1])
         self._error_place: tuple[int, str] | None = None
+        # A table's columns ignore case, so names that differ only in it are one phase.
+        self._names: dict[str, str] = previous._names if previous else {name: name for name in _OUR_PHASES}
         self._phases = set(STEP_PHASES)
         self._has_device = job.device.clock != "host"
         self.record: RankRecord = previous.record if previous else RankRecord(job)
         self.cost: OwnCost = previous.cost if previous else OwnCost()
-        self.probes: ProbeSet = previous.probes if previous else ProbeSet(probes, self.record, self.cost, job.rank == 0)
+        self.probes: ProbeSet = previous.probes if previous else ProbeSet(probes, self.record, self.cost)
         self.counter: BatchCounter = previous.counter if previous else job.counter(job.device)
         self.counter.on_error = partial(self.record.note_failure, COUNTING, "counting samples and tokens")
         self.curves = Curves(job, self.record, self.probes, self.cost)
@@ -68,10 +78,31 @@ class Recording:
         self.record.status.status = "unfinished"
         self.record.status.calls += 1
         with self.cost.timed():
-            self._open_record()
             parts = (job, self.timeline, self.record, self.cost, self.counter)
             self.probes.start(self.timeline, Context(*parts, self.is_first_call, self.probes.names))
+            if not is_tentative:
+                self.open()
         under_way.append(self)
+
+    def open(self) -> None:
+        if self._is_open:
+            return
+        self._is_open = True
+        self.probes.begin_to_warn(self.job.rank)
+        try:
+            self.record.open(self.job, self.timeline.started_s + self.timeline.epoch_offset_s)
+        except Exception as error:
+            self.record.note_failure(RECORD, "the run record", error)
+        else:
+            if self.is_first_call:
+                self.curves.add_own_file()
+
+    def discard(self) -> None:
+        self.active = False
+        if self in under_way:
+            under_way.remove(self)
+        self.patches.undo()
+        self.probes.release()
 
     def guard(self, call: Callable[Arguments, object], /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
         """Run code of ours in the user's training. A fault in it ends the recording, and the training goes on."""
@@ -96,7 +127,10 @@ class Recording:
     @contextmanager
     def phase(self, name: str, is_users: bool = False) -> Iterator[None]:
         """Give the time to this phase, whatever is named meanwhile."""
-        hold = Hold(name, is_users)
+        if (known := self._names.get(name.casefold())) is None and (known := self._add_name(name)) is None:
+            yield
+            return
+        hold = Hold(known, is_users)
         self.guard(self.timeline.hold, hold)
         try:
             yield
@@ -106,19 +140,38 @@ class Recording:
         finally:
             self.guard(self.timeline.release, hold)
 
+    @contextmanager
+    def own_phase(self) -> Iterator[None]:
+        """For work of ours in the middle of a step."""
+        with self.phase(OTHER), self.cost.timed():
+            yield
+
+    def _add_name(self, name: str) -> str | None:
+        if len(self._names) < len(_OUR_PHASES) + _USERS_PHASES_MOST:
+            return self._names.setdefault(name.casefold(), name)
+        if _PHASES not in self.record.status.unmeasured:
+            reason = f"a run can have {_USERS_PHASES_MOST} phases of its own, so {name!r} and later ones count in others"
+            self.record.lack(_PHASES, reason)
+            log.warning("cofcallbacks: %s.", reason)
+        return None
+
     def remember_place(self, error: BaseException) -> None:
         """As an error unwinds, the time line moves on. The first call says where it was raised."""
-        if id(error) != self._error_id:
+        if id(error) != self._error_id or (self._error_place and not self._place_of(error)):
             self._error_id, self._error_place = id(error), (self.timeline.step_number, self.timeline.phase)
 
     def count(self, batch: object) -> Counted:
+        return self.timing(self.counter.count, batch)
+
+    def timing(self, count: Callable[..., Result], *args: object) -> Result:
+        """`cost.timed`, for counting a batch, which every step does and which has no account."""
         timeline = self.timeline
         start_s = timeline.now_s()
-        counted = self.counter.count(batch)
+        result = count(*args)
         cost_s = timeline.now_s() - start_s
         self.cost.total_s += cost_s
         timeline.entry.own_s += cost_s
-        return counted
+        return result
 
     def loops_ended(self) -> None:
         if not self._loops_ended:
@@ -141,8 +194,9 @@ class Recording:
         try:
             try:
                 self.patches.undo()
+                self.open()
                 if error is not None and status != "completed":
-                    place = place or (self._error_place if id(error) == self._error_id else None)
+                    place = place or self._place_of(error)
                     step, phase = place or (self.timeline.step_number, self.timeline.phase)
                     failure = failure_of(error, step, phase, self.job.named_values)
                 self._stop_measuring(status, error, abandoned)
@@ -175,14 +229,10 @@ class Recording:
         self.curves.window = Window()
         self.record.writer.close(wait=not (status == "completed" and self._is_quick_repeat(self.timeline.last_s)))
 
-    def _open_record(self) -> None:
-        try:
-            self.record.open(self.job, self.timeline.started_s + self.timeline.epoch_offset_s)
-        except Exception as error:
-            self.record.note_failure(RECORD, "the run record", error)
-        else:
-            if self.is_first_call:
-                self.curves.add_own_file()
+    def _place_of(self, error: BaseException) -> tuple[int, str] | None:
+        """An error that the script caught in an earlier step may have had the same id."""
+        place = self._error_place
+        return place if place and id(error) == self._error_id and place[0] >= self.timeline.steps_done else None
 
     def _is_quick_repeat(self, now_s: float) -> bool:
         return not self.is_first_call and now_s - self.timeline.started_s < _QUICK_CALL_S

@@ -6,6 +6,7 @@ from typing import Protocol
 
 from cofcallbacks.devices.base import Device
 from cofcallbacks.errors import give_up
+from cofcallbacks.recording.bystanders import bystanders
 from cofcallbacks.recording.job import Job
 from cofcallbacks.recording.probe import Probe
 from cofcallbacks.recording.recording import Recording
@@ -32,22 +33,32 @@ def start(
     """None after a fault of ours. A script may call predict() for every sample, so such calls share one segment."""
     try:
         job = describe_job()
-        if job.stage == "fit":
-            kept.clear()
-            return Recording(job, probes_of(sources, job), first, earlier_s)
-        key = _kind_of_call(job, sources)
-        previous = kept.pop(key, None)
-        if previous and previous.record.status.status == "completed":
-            job.device = previous.job.device
-            kept[key] = Recording(job, (), first, earlier_s, previous)
-        else:
-            kept[key] = Recording(job, probes_of(sources, job), first, earlier_s)
-        if len(kept) > _KEPT_MOST:
-            del kept[next(iter(kept))]
-        return kept[key]
+        if bystanders:
+            before_s = bystanders[-1].make_way(job)
+            earlier_s = before_s if first == STARTUP else earlier_s
+        recording = _start(job, sources, kept, first, earlier_s)
+        if bystanders:
+            bystanders[-1].follow(recording)
+        return recording
     except Exception as error:
         give_up("recording", error)
         return None
+
+
+def _start(job: Job, sources: Sequence[Source], kept: Kept, first: str, earlier_s: float) -> Recording:
+    if job.stage == "fit":
+        kept.clear()
+        return Recording(job, probes_of(sources, job), first, earlier_s)
+    key = _kind_of_call(job, sources)
+    previous = kept.pop(key, None)
+    if previous and previous.record.status.status == "completed":
+        job.device = previous.job.device
+        kept[key] = Recording(job, (), first, earlier_s, previous)
+    else:
+        kept[key] = Recording(job, probes_of(sources, job), first, earlier_s)
+    if len(kept) > _KEPT_MOST:
+        del kept[next(iter(kept))]
+    return kept[key]
 
 
 def probes_of(sources: Sequence[Source], job: Job) -> list[Probe]:

@@ -123,16 +123,17 @@ class Timeline:
                 self._run_errands()
                 if number >= self.wake_step:
                     self.wake(number)
-                self._cut()
+                self.cut()
         else:
             self.entry = self.step
         self.named, self.phase = phase, self._owner(phase)
 
-    def add_batch(self, counts: Counts, on_device: bool = False) -> None:
+    def add_batch(self, counts: Counts, on_device: bool = False, is_new: bool = True) -> None:
+        """Not `is_new`: another loader's part of the same micro-batch."""
         step = self.step
         if step is None:
             return
-        step.micro_batches += 1
+        step.micro_batches += is_new
         if not on_device:
             step.count(*counts)
         elif step.counts_on_device is None:
@@ -170,7 +171,7 @@ class Timeline:
     def recast(self, span: str) -> None:
         """What looked like the beginning of a step, or like another span, was this span."""
         entry, ended = self.entry, self.phase
-        self._cut()
+        self.cut()
         if entry is self.step:
             self.step, entry.step = None, self.steps_done
         entry.span = self.named = span
@@ -185,7 +186,7 @@ class Timeline:
         self._suspended.clear()
         self._close_finished()
         self.entry, self.named, self.phase = Entry(OTHER, self.step_number, self.last_s), OTHER, OTHER
-        self._cut()
+        self.cut()
         self._watch(self.watchers or self.span_watchers, ended, OTHER)
 
     def finish(self, healthy: bool = True, until_now: bool = True) -> None:
@@ -193,11 +194,11 @@ class Timeline:
         self.watchers = self.span_watchers = ()
         try:
             if until_now:
-                self._cut()
+                self.cut()
             if self._clock:
                 self._clock.wait(healthy)
                 if until_now:
-                    self._cut(on_device=False)  # The wait, so that the host's total equals the device's.
+                    self.cut(on_device=False)  # The wait, so that the host's total equals the device's.
         finally:
             if self._clock:
                 self._clock.drop_unread()
@@ -214,13 +215,13 @@ class Timeline:
         if not self.holds or (hold := self.holds[-1]).phase in SPAN_PHASES:
             return named
         if hold.is_users:
-            self.entry.users_phases |= {hold.phase}
+            self.entry.kept_phases |= {hold.phase}
         return hold.phase
 
     def _change(self, phase: str) -> None:
         ended = self.phase
         if phase != ended:
-            self._cut()
+            self.cut()
             if self.watchers:
                 self._watch(self.watchers, ended, phase)
             self.phase = phase
@@ -238,7 +239,7 @@ class Timeline:
     def _leave(self, entering: str) -> None:
         """End the current entry's turn, and close whatever is finished."""
         entry, ended = self.entry, self.phase
-        self._cut()
+        self.cut()
         if self.holds and self.holds[-1].phase not in SPAN_PHASES and entering not in SPAN_PHASES:
             entering = self.holds[-1].phase
         if self.watchers:
@@ -260,13 +261,10 @@ class Timeline:
         for watcher in watchers:
             watcher(ended, entering)
         self.phase = self.entry.span or OTHER
-        self._cut()
+        self.cut()
 
-    def cut(self) -> None:
-        """A boundary within a phase, for `disown` to go back to."""
-        self._cut()
-
-    def _cut(self, on_device: bool = True) -> None:
+    def cut(self, on_device: bool = True) -> None:
+        """A boundary. An adapter may set one within a phase, for `disown` to go back to."""
         now_s = self.now_s()
         host_s = self.entry.host_s
         host_s[self.phase] = host_s.get(self.phase, 0.0) + (now_s - self.last_s)

@@ -19,11 +19,6 @@ from cofcallbacks.schema import OTHER, STARTUP
 _CLOSING_HOOKS = ("teardown", "on_train_end", "on_evaluate", "on_predict")
 
 
-def ends_the_process(error: BaseException) -> bool:
-    """For `sys.last_value`, which a prompt, a notebook and pytest also set for errors that they outlive."""
-    return error.__traceback__ is not None and error.__traceback__.tb_frame.f_back is None and not hasattr(sys, "ps1")
-
-
 def record_failure(describe_job: Callable[[], Job], error: BaseException) -> None:
     try:
         # The parent of spawned workers is no rank, and only repeats their error.

@@ -39,7 +39,7 @@ def _log_dir(trainer: Any) -> str:
     return str(save_dir or trainer.default_root_dir)
 
 
-def _sink(logger: Any) -> Sink:
+def sink_of(logger: Any) -> Sink:
     name = type(logger).__name__
     if name == "TensorBoardLogger" and not private.tag_prefix(logger):
         return Sink(name, lambda scalars, axis: to_summary_writer(logger.experiment, scalars, axis), True, True)
@@ -66,7 +66,7 @@ def describe_job(trainer: Any, stage: str) -> Job:
         data_ranks=sampling.get("num_replicas", trainer.world_size),
         unseen={H2D: "the trainer made no copy of its own; a copy inside the loader counts as data"},
         logging_steps=trainer.log_every_n_steps,
-        sinks=[_sink(logger) for logger in trainer.loggers],
+        sinks=[sink_of(logger) for logger in trainer.loggers],
         model=lambda: module,
         optimizers=lambda: trainer.optimizers,
         model_flops=lambda: lightning_work.model_flops(trainer),

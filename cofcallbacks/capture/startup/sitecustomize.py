@@ -1,7 +1,7 @@
-"""Attaches the callbacks to whichever trainer a process imports.
+"""Has a process recorded once it imports torch.
 
 Python runs this at start-up, but only where `cof run` or `cof-sweep` has put this folder on PYTHONPATH. Workers of
-torchrun and ddp_spawn inherit that. Nothing is imported until the process imports a trainer itself.
+torchrun and ddp_spawn inherit that. Nothing is imported until the process imports torch itself.
 """
 
 from __future__ import annotations
@@ -10,20 +10,17 @@ import importlib.machinery
 import importlib.util
 import os
 import sys
+import time
 from types import ModuleType
 
-_TRAINER_MODULES = (
-    "lightning.pytorch.trainer.connectors.callback_connector",
-    "pytorch_lightning.trainer.connectors.callback_connector",
-    "transformers.trainer_callback",
-)
+_STARTED_S = time.perf_counter()
 
 
-def _attach(module: ModuleType) -> None:
+def _attach() -> None:
     try:
-        from cofcallbacks.capture.attach import attach_to
+        from cofcallbacks.capture.attach import attach
 
-        attach_to(module)
+        attach(_STARTED_S)
     except Exception as error:
         import contextlib
 
@@ -38,7 +35,7 @@ class _AfterImport:
     def find_spec(
         self, name: str, path: list[str] | None = None, target: ModuleType | None = None
     ) -> importlib.machinery.ModuleSpec | None:
-        if name not in _TRAINER_MODULES:
+        if name != "torch":
             return None
         spec = importlib.machinery.PathFinder.find_spec(name, path, target)
         if spec and spec.loader:
@@ -46,7 +43,7 @@ class _AfterImport:
 
             def exec_module(module: ModuleType) -> None:
                 execute(module)
-                _attach(module)
+                _attach()
 
             spec.loader.exec_module = exec_module  # type: ignore[method-assign]
         return spec

@@ -1,0 +1,109 @@
+"""Tells a listener when the functions in TARGETS, a model's call and an optimizer's step begin and end."""
+
+import functools
+from collections.abc import Callable, Iterator
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+from torch.compiler import is_dynamo_compiling
+from torch.nn import Module
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from cofcallbacks.adapters.loop.private import CALL_IN_PLACE, ModelCalls, never_compiled, unseen_by_dynamo
+from cofcallbacks.adapters.loop.targets import TARGETS, Event
+from cofcallbacks.importing import after_import
+from cofcallbacks.patching import Method, Patches
+
+# Told the call's result, or else its error.
+End = Callable[[Any, BaseException | None], None]
+# Told an event with the call's arguments. It gives an End where it wants to hear of the call's end.
+Listener = Callable[[Event, tuple[Any, ...], dict[str, Any]], End | None]
+
+
+@never_compiled
+def _tell_around(listener: Listener, event: Event, told: tuple[Any, ...], call: Method, /, *args: Any, **kwargs: Any) -> Any:
+    end = unseen_by_dynamo(listener, event, told, kwargs)
+    if end is None:
+        return call(*args, **kwargs)
+    try:
+        result = call(*args, **kwargs)
+    except BaseException as error:
+        unseen_by_dynamo(end, None, error)
+        raise
+    unseen_by_dynamo(end, result, None)
+    return result
+
+
+class _Batches:
+    """A loader's generator, whose every batch is a `fetch`."""
+
+    def __init__(self, batches: Iterator[object], listener: Listener) -> None:
+        self._batches, self._listener = batches, listener
+
+    def __iter__(self) -> "_Batches":
+        return self
+
+    @never_compiled
+    def __next__(self) -> object:
+        return _tell_around(self._listener, "fetch", (self,), self._batches.__next__)
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(object.__getattribute__(self, "_batches"), name)
+
+
+class Hooks:
+    """Code that dynamo traces goes straight to the original, so a graph holds nothing of ours."""
+
+    def __init__(self, listener: Listener, updated: Callable[[object], None]) -> None:
+        """`updated` hears of the end of an optimizer's step, which torch tells through a hook of its own."""
+        self._listener, self._updated = listener, updated
+        self._patches = Patches()
+        self.model_calls = ModelCalls(self._around_model)
+
+    def install(self) -> None:
+        self._patches.put(Module, CALL_IN_PLACE, self.model_calls)
+        self._patches.on_undo(register_optimizer_step_pre_hook(self._before_update).remove)
+        self._patches.on_undo(register_optimizer_step_post_hook(self._after_update).remove)
+        self._patches.on_undo(after_import(TARGETS, self._patch))
+
+    def undo(self) -> None:
+        self._patches.undo()
+
+    @never_compiled
+    def _around_model(self, module: Module, call: Method) -> Method:
+        return partial(_tell_around, self._listener, "call", (module,), call)
+
+    @never_compiled
+    def _before_update(self, optimizer: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if not is_dynamo_compiling():
+            unseen_by_dynamo(self._listener, "update", args, kwargs)
+
+    @never_compiled
+    def _after_update(self, optimizer: object, args: object, kwargs: object) -> None:
+        if not is_dynamo_compiling():
+            unseen_by_dynamo(self._updated, optimizer)
+
+    def _patch(self, module: ModuleType) -> None:
+        for path, event in TARGETS[module.__name__].items():
+            class_name, _, name = path.rpartition(".")
+            owner = getattr(module, class_name, None) if class_name else module
+            # A version that lacks one has another that marks the same phase.
+            if (original := getattr(owner, name, None)) is not None:
+                stand_in = self._stand_in(event, original)
+                stand_in.__module__ = module.__name__  # Where pickle looks it up.
+                self._patches.put(owner, name, stand_in)
+
+    def _stand_in(self, event: Event, original: Method) -> Method:
+        listener = self._listener
+
+        @functools.wraps(original)
+        @never_compiled
+        def told(*args: Any, **kwargs: Any) -> Any:
+            if is_dynamo_compiling():
+                return original(*args, **kwargs)
+            if event == "batches":
+                return _tell_around(listener, "iterate", args, lambda: _Batches(original(*args, **kwargs), listener))
+            return _tell_around(listener, event, args, original, *args, **kwargs)
+
+        return told

@@ -1,0 +1,153 @@
+"""What the recording needs to know about a loop, as far as the process shows it."""
+
+import gc
+import math
+import sys
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn import Module, ModuleList
+
+from cofcallbacks.adapters import deepspeed
+from cofcallbacks.adapters.lightning.job import sink_of
+from cofcallbacks.adapters.loop import private
+from cofcallbacks.adapters.loop.models import Models
+from cofcallbacks.adapters.loop.private import unwrapped
+from cofcallbacks.adapters.loop.rounds import Rounds
+from cofcallbacks.counting.formula import ModelFlops
+from cofcallbacks.counting.layers import estimate
+from cofcallbacks.devices.choice import device_for, gpus_of, in_use
+from cofcallbacks.recording.job import Job
+from cofcallbacks.recording.scalars import Scalars, Sink, to_summary_writer
+from cofcallbacks.schema import DATA, FORWARD, H2D
+
+_UNSEEN = {
+    DATA: 'no batch came from a DataLoader, so loading counts in another phase; put `with cofphase("data"):` around it',
+    H2D: 'a copy counts as other, or as data where the loader makes it; put `with cofphase("h2d"):` around it',
+    FORWARD: 'the model runs inside a compiled function, and counts as other; put `with cofphase("forward"):` around it',
+}
+_FABRICS = (("lightning.fabric", "Fabric"), ("lightning_fabric", "Fabric"))
+_ACCELERATORS = (("accelerate", "Accelerator"),)
+# The names that people give to the dimensions of a device mesh along which ranks share a batch.
+_SHARING = ("tp", "cp", "sp", "tensor_parallel", "context_parallel")
+
+
+def device_of(model: Module | None) -> torch.device:
+    weights = None if model is None else next(model.parameters(), None)
+    # Sharded or offloaded weights lie elsewhere than where the work is done.
+    return in_use() if weights is None or weights.device.type in ("cpu", "meta") else weights.device
+
+
+def rank_and_ranks() -> tuple[int, int]:
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
+
+
+def describe_job(device: torch.device, folder: str, writer: object, models: Models, rounds: Rounds) -> Job:
+    rank, ranks = rank_and_ranks()
+    return Job(
+        framework="torch",
+        stage="fit",
+        device=device_for(device),
+        tensor_kind=device.type,
+        default_record=folder,
+        rank=rank,
+        ranks=ranks,
+        data_ranks=ranks,
+        unseen=_UNSEEN,
+        sinks=[] if writer is None else [_writer_sink(writer)],
+        model=lambda: _as_one(models.in_steps()),
+        optimizers=lambda: rounds.optimizers,
+        knows_model_at_once=False,
+    )
+
+
+def _as_one(models: list[Module]) -> Module | None:
+    return ModuleList(models) if models else None
+
+
+def _to_writer(writer: Any, scalars: Scalars, axis: int) -> None:
+    to_summary_writer(writer, scalars, axis)
+    writer.flush()  # The script may have closed it before our last point, which then opens it again.
+
+
+def _writer_sink(writer: object) -> Sink:
+    return Sink(type(writer).__name__, partial(_to_writer, writer), is_tensorboard=True, takes_any_thread=True)
+
+
+def _subclasses(kind: type) -> Iterator[type]:
+    yield kind
+    for subclass in type.__subclasses__(kind):
+        yield from _subclasses(subclass)
+
+
+def _loaded(names: Sequence[tuple[str, str]]) -> tuple[type, ...]:
+    return tuple(kind for module, name in names if (kind := getattr(sys.modules.get(module), name, None)))
+
+
+def find_the_rest(job: Job, models: Models, rounds: Rounds) -> dict[str, object]:
+    """Completes the job at the first backward pass, and returns its settings.
+
+    The script made its optimizers, its Fabric and its Accelerator before we listened, so one walk over the process's
+    objects looks for them. It takes about as long as a garbage collection.
+    """
+    kinds = (torch.optim.Optimizer, *_loaded(_FABRICS), *_loaded(_ACCELERATORS))
+    classes = {subclass for kind in kinds for subclass in _subclasses(kind)}
+    found: list[Any] = [thing for thing in gc.get_referrers(*classes) if issubclass(type(thing), kinds)]
+    called = models.called()
+    rounds.expect([thing for thing in found if isinstance(thing, torch.optim.Optimizer)], called)
+    settings: dict[str, object] = {}
+    for thing in found:
+        if isinstance(thing, _loaded(_FABRICS)) and _is_fabrics(called):
+            job.framework, job.sinks = "fabric", [*job.sinks, *map(_fabric_sink, thing.loggers)]
+        elif isinstance(thing, _loaded(_ACCELERATORS)) and _is_prepared_by(thing, called):
+            job.framework = "accelerate"
+            # Other trackers drop the script's own points once one of ours has moved their step on.
+            writers = [tracker.tracker for tracker in getattr(thing, "trackers", ()) if tracker.name == "tensorboard"]
+            job.sinks = [*job.sinks, *map(_writer_sink, filter(None, writers))]
+            settings = {name: getattr(thing, name, None) for name in ("gradient_accumulation_steps", "mixed_precision")}
+    for model in called:
+        job.device.include(gpus_of(model))
+        job.data_ranks = min(job.data_ranks, job.ranks // _ranks_sharing_a_batch(model))
+        if deepspeed.is_engine(model):
+            settings["zero_stage"] = int(model.zero_optimization_stage())  # type: ignore[operator]
+    return settings | {"model": ", ".join(type(unwrapped(model)).__name__ for model in models.trained()[:4]) or None}
+
+
+def _is_fabrics(models: list[Module]) -> bool:
+    """A Fabric that is left over from something else in the process says nothing of this loop."""
+    return not models or any(type(part).__name__ == private.FABRIC_MODULE for model in models for part in model.modules())
+
+
+def _is_prepared_by(accelerator: Any, models: list[Module]) -> bool:
+    prepared = {id(unwrapped(model)) for model in private.prepared_models(accelerator)}
+    parts = (part for model in models for part in model.modules())
+    return bool(prepared) and (not models or any(id(part) in prepared for part in parts))
+
+
+def _fabric_sink(logger: Any) -> Sink:
+    sink = sink_of(logger)
+
+    def write(scalars: Scalars, axis: int) -> None:
+        sink.write(scalars, axis)
+        logger.save()  # Nobody finalises a Fabric's loggers.
+
+    return sink._replace(write=write)
+
+
+def _ranks_sharing_a_batch(model: Module) -> int:
+    sharing = 1
+    for mesh in {getattr(weights, "device_mesh", None) for weights in model.parameters()}:
+        sizes = zip(mesh.mesh_dim_names or (), mesh.shape, strict=False) if mesh else ()
+        sharing = max(sharing, math.prod(size for name, size in sizes if name in _SHARING))
+    return sharing
+
+
+def model_flops(models: Models, calls: int, batches: int) -> ModelFlops:
+    """After the first step, which shows whether the loop runs one model once on each batch."""
+    running = models.in_steps()
+    if len(running) != 1 or calls != batches:
+        return "the loop does not run one model once on each batch"
+    return estimate(unwrapped(running[0]))

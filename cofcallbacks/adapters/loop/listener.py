@@ -1,0 +1,158 @@
+"""Passes a loop's events on to its adapter, and starts the recording when the first of them shows what to record.
+
+Until the first backward pass the recording is tentative: nothing is written, since a trainer may still take over, and
+the script may still move to a GPU or join a process group.
+"""
+
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch.nn import Module
+from torch.utils.data import get_worker_info
+
+from cofcallbacks.adapters.loop import job as loop_job
+from cofcallbacks.adapters.loop import private
+from cofcallbacks.adapters.loop.adapter import LoopAdapter
+from cofcallbacks.adapters.loop.feeds import Feed, Feeds
+from cofcallbacks.adapters.loop.hooks import End
+from cofcallbacks.adapters.loop.models import Models
+from cofcallbacks.adapters.loop.rounds import Rounds
+from cofcallbacks.adapters.loop.targets import Event
+from cofcallbacks.recording.recording import Recording
+from cofcallbacks.recording.start import Source, probes_of
+from cofcallbacks.schema import SPAN_PHASES
+
+# A script that only runs a model gets its record after this long, so that a kill leaves one.
+_TENTATIVE_S = 10.0
+
+
+class Listener:
+    def __init__(
+        self,
+        sources: Callable[[], Sequence[Source]],
+        folder: str,
+        writer: object,
+        settings: dict[str, object],
+        started_s: float | None,
+    ) -> None:
+        """`started_s`: since when, by perf_counter, the time belongs to the recording. None: since it started."""
+        self.recording: Recording | None = None
+        self.adapter: LoopAdapter | None = None
+        self._sources, self._folder, self._writer, self._settings = sources, folder, writer, settings
+        self._started_s = started_s
+        self._feeds, self.models, self._rounds = Feeds(), Models(), Rounds()
+        self._place: tuple[torch.device, tuple[int, int]] | None = None
+        self._tentative_until_s = 0.0
+        self.is_training = False
+
+    def start(self, model: Module | None, anew: bool = False) -> None:
+        """Also again, where the model's device or the ranks are not those of a recording that has not trained."""
+        place = loop_job.device_of(model), loop_job.rank_and_ranks()
+        if place == self._place and not anew:
+            return
+        self.stop()
+        self._place, now_s = place, time.perf_counter()
+        self._started_s = self._started_s or now_s
+        self._tentative_until_s = now_s + _TENTATIVE_S
+        job = loop_job.describe_job(place[0], self._folder, self._writer, self.models, self._rounds)
+        job.settings = self._settings
+        probes = probes_of(self._sources(), job)
+        recording = Recording(job, probes, earlier_s=now_s - self._started_s, is_tentative=True)
+        adapter = LoopAdapter(recording, self._feeds, self.models, self._rounds)
+        line = recording.timeline
+        job.axis = lambda: line.steps_done
+        job.model_flops = lambda: loop_job.model_flops(self.models, *adapter.first_step_calls_and_batches)
+        self.recording, self.adapter = recording, adapter
+
+    def start_with(self, model: Module | None) -> None:
+        """The script names its model, whose calls may never be seen."""
+        if model is not None and (role := self.models.role_of(model)):
+            role.is_trained = role.is_in_steps = True
+        self.start(model)
+
+    def stop(self) -> None:
+        """For another recording to take its place."""
+        if self.recording and self.recording.record.was_opened:
+            self.close(None)
+            self._started_s = None
+        elif self.recording:
+            self.recording.discard()
+        self.recording = self.adapter = None
+
+    def close(self, error: BaseException | None) -> None:
+        recording, adapter = self.recording, self.adapter
+        if recording and adapter and recording.active:
+            if error is None:
+                recording.guard(adapter.close)
+                recording.guard(adapter.tally.read_last_metrics)
+            recording.record.add_settings({"optimizer": ", ".join(self._rounds.names) or None})
+            recording.close(error)
+
+    def hear(self, event: Event, args: tuple[Any, ...], kwargs: dict[str, Any]) -> End | None:
+        if event == "iterate":
+            return self._iterate(args[0])
+        if not self.is_training:
+            self._prepare(event, args, kwargs)
+        if (adapter := self._listening()) is None:
+            return None
+        match event:
+            case "call":
+                return adapter.call(args[0])
+            case "fetch":
+                return adapter.fetch(self._feeds.of(args[0]))
+            case "backward" | "engine_backward":
+                return adapter.backward(event == "engine_backward" or private.is_training_backward(kwargs))
+            case "update":
+                adapter.update(args[0], _has_closure(args, kwargs))
+            case "clip":
+                return adapter.clip()
+            case "scaled_update":
+                return adapter.scaled_update(args[1] if len(args) > 1 else kwargs["optimizer"])
+            case "engine_update":
+                return adapter.engine_update(args[0])
+            case "checkpoint":
+                return adapter.checkpoint(args)
+        return None
+
+    def _listening(self) -> LoopAdapter | None:
+        """Nobody, within a validation or a checkpoint that the script has named itself."""
+        holds = self.recording.timeline.holds if self.recording else ()
+        return None if holds and any(hold.phase in SPAN_PHASES for hold in holds) else self.adapter
+
+    def _iterate(self, loader: object) -> End:
+        feed, adapter = self._feeds.begin_pass(loader), self._listening()
+        return partial(self._iterated, feed, adapter.iterate(feed) if adapter else None)
+
+    def _iterated(self, feed: Feed, end: End | None, iterator: object, error: BaseException | None) -> None:
+        if error is None:
+            self._feeds.add_iterator(iterator, feed)
+        if end:
+            end(iterator, error)
+
+    def _prepare(self, event: Event, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if get_worker_info() or torch.jit.is_tracing() or torch.compiler.is_compiling():
+            return
+        if event == "call" and self.models.role_of(args[0]):
+            self.start(args[0])
+        elif event in ("backward", "engine_backward"):
+            self.start(next(iter(self.models.called()), None))
+        elif self.recording is None and (event == "fetch" or (event == "update" and _has_closure(args, kwargs))):
+            self.start(None)
+        if (recording := self.recording) is None or self._listening() is None:
+            return
+        trains = event == "engine_backward" or (event == "backward" and private.is_training_backward(kwargs))
+        if trains or (event in ("update", "scaled_update") and self.adapter and self.adapter.has_worked):
+            self.is_training = True
+            recording.begin_training(0)
+            with recording.own_phase():
+                recording.record.add_settings(loop_job.find_the_rest(recording.job, self.models, self._rounds))
+                recording.open()
+        elif time.perf_counter() > self._tentative_until_s:
+            recording.open()
+
+
+def _has_closure(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    return any(map(callable, (*args[1:2], kwargs.get("closure"))))
