@@ -19,7 +19,7 @@ class _StandIn(partial[Any]):
 
 class Patches:
     def __init__(self) -> None:
-        self._undo: list[Callable[[], None]] = []
+        self._undo: list[Callable[[], object]] = []
 
     def replace(self, owner: object, name: str, function: Callable[..., object], *first_args: object) -> None:
         stand_in = _StandIn(function, *first_args)
@@ -34,7 +34,7 @@ class Patches:
         self.on_undo(partial(_restore, owner, name, vars(owner).get(name, _ABSENT), value))
         setattr(owner, name, value)
 
-    def on_undo(self, undo: Callable[[], None]) -> None:
+    def on_undo(self, undo: Callable[[], object]) -> None:
         self._undo.append(undo)
 
     def undo(self) -> None:

@@ -117,7 +117,7 @@ class cofrecord:
     @property
     def run(self) -> Run | None:
         """The record, as `load_run` gives it. None where nothing was written, as under COF_DISABLE=1."""
-        recording = self._watch and (self._watch.trainers_recording or self._watch.recording)
+        recording = (self._watch.trainers_recording or self._watch.recording) if self._watch else None
         if recording and recording.active:
             recording.open()
         if recording is None or (place := recording.record.writer.place) is None:
@@ -128,8 +128,10 @@ class cofrecord:
 
     def _tally(self) -> Tally | None:
         watch = self._watch
-        adapter = watch.listener.adapter if watch and watch.is_listening else None
-        return adapter.tally if adapter else None
+        if watch is None or not watch.is_listening:
+            return None
+        watch.catch_up()
+        return watch.listener.adapter.tally if watch.listener.adapter else None
 
 
 def _is_one_number(value: object) -> bool:

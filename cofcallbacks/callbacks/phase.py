@@ -69,5 +69,7 @@ def cofphase(name: str) -> Phase:
     if not (0 < len(name) <= _NAME_CHARS_MOST and name.isprintable() and name.strip()):
         raise InputError(f"A phase's name must be printable, and of 1 to {_NAME_CHARS_MOST} characters, not {name!r}.")
     if _TAKEN.fullmatch(name):
-        raise InputError(f"{name!r} cannot name a phase, since the table of steps has a column {name}_s. Choose another.")
+        raise InputError(
+            f"{name!r} cannot name a phase, since the table of steps has a column {name}_s. Choose another."
+        )
     return Phase(name)

@@ -49,7 +49,9 @@ class Sizes:
     def add(self, other: "Sizes") -> None:
         for name, more in vars(other).items():
             if more:
-                setattr(self, name, summed(getattr(self, name), more) if type(more) is tuple else getattr(self, name) + more)
+                setattr(
+                    self, name, summed(getattr(self, name), more) if type(more) is tuple else getattr(self, name) + more
+                )
 
     def since(self, earlier: "Sizes") -> "Sizes":
         pairs = zip(vars(self).values(), vars(earlier).values(), strict=True)

@@ -47,6 +47,9 @@ class PeakOwner:
         was_free, self._is_taken = not self._is_taken, True
         return was_free
 
+    def give_back(self) -> None:
+        self._is_taken = False
+
 
 class Device:
     """Pass a subclass to any callback as `device=` to record against another clock or a simulated GPU."""

@@ -150,7 +150,9 @@ class Recording:
         if len(self._names) < len(_OUR_PHASES) + _USERS_PHASES_MOST:
             return self._names.setdefault(name.casefold(), name)
         if _PHASES not in self.record.status.unmeasured:
-            reason = f"a run can have {_USERS_PHASES_MOST} phases of its own, so {name!r} and later ones count in others"
+            reason = (
+                f"a run can have {_USERS_PHASES_MOST} phases of its own, so {name!r} and later ones count in others"
+            )
             self.record.lack(_PHASES, reason)
             log.warning("cofcallbacks: %s.", reason)
         return None

@@ -3,7 +3,6 @@
 Without one, the folder's earlier training would stand for this call, and read as completed.
 """
 
-import sys
 import traceback
 from collections.abc import Callable
 

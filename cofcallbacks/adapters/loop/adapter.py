@@ -93,17 +93,19 @@ class LoopAdapter:
         self.has_worked = True
         if has_gradients and (model.training or role.trains_in_eval_mode):
             self._learn(role, model)
-        elif self._is_validating or (not model.training and not has_gradients and self._is_evaluation(role)):
+        elif self._goes_on_validating(role) or (not model.training and not has_gradients and self._is_evaluation(role)):
             self._validate()
             self._validated, self._validates_with_gradients = role, has_gradients
             if not role.is_trained or self._feeds.has_training_batch():
-                role.helped_step = self._line.steps_done + 1  # If it comes again in the next step, it is part of it.
+                role.helps_if_again = self._line.steps_done + 1
             return self._cut
         else:
+            self._leave_validation()
             self._skip_set_up()
             self._line.work(FORWARD)
             self._saw_call = True
-            if self._is_passing or self._line.holds:
+            self._model_calls += 1
+            if self._is_passing or any(hold.is_users for hold in self._line.holds):
                 self._note_helper(role)
             elif role not in self._doubted:
                 self._doubted.append(role)
@@ -152,6 +154,13 @@ class LoopAdapter:
             self._updates_under_way -= 1
             if not self._updates_under_way:
                 self._end_update(optimizer)
+
+    def updated_unseen(self, optimizer: object) -> None:
+        """Inside a compiled function, some time since the last event."""
+        if self.has_worked:
+            if not self._has_update:
+                self._rounds.updated.clear()
+            self._end_update(optimizer)
 
     def scaled_update(self, optimizer: object) -> End:
         updates, resume = self._updates, self._aside(OPTIMIZER)
@@ -212,10 +221,11 @@ class LoopAdapter:
             return
         self._leave_validation()
         self._skip_set_up()
-        if feed.trains or line.step is None or line.step.complete or self._is_recastable or not line.steps_done:
-            line.work(DATA)
-        elif line.entry.span != DATA:
+        has_begun = line.steps_done and line.step and not line.step.complete and not self._is_recastable
+        if has_begun and not feed.trains:
             line.begin_span(DATA)  # The step has begun its work, and this batch may not be for it.
+        elif feed.trains or line.entry.span != DATA:
+            line.work(DATA)
 
     def _fetched(self, feed: Feed, batch: object, error: BaseException | None) -> None:
         if isinstance(error, StopIteration):
@@ -267,7 +277,13 @@ class LoopAdapter:
         """A model that runs in eval mode in every step is a teacher, an encoder, or the maker of its own labels."""
         line = self._line
         is_within_work = self._is_passing or self._updates_under_way or line.holds
-        return bool(line.steps_done and not is_within_work and role.helped_step < line.steps_done)
+        helps = role.helped_step >= line.steps_done or role.helps_if_again == line.steps_done
+        return bool(line.steps_done and not is_within_work and not helps)
+
+    def _goes_on_validating(self, role: Role) -> bool:
+        """Without a loader, only a teacher's call shows that the next step has begun."""
+        is_teacher = role.helped_step == self._line.steps_done and not role.is_trained and role is not self._validated
+        return self._is_validating and not (is_teacher and self._fed is None)
 
     def _settle_doubt(self, next_feed: Feed | None) -> None:
         """Models have run on a batch, or on none, and no backward pass followed."""
@@ -285,6 +301,7 @@ class LoopAdapter:
             return
         self._saw_call = False
         if self._is_recastable:
+            self._model_calls = 0
             self._line.recast(VALIDATION)
         else:
             self._end_step()
@@ -323,9 +340,12 @@ class LoopAdapter:
             self._note_helper(role)
         # The backward pass is that of a model in eval mode, as one is after from_pretrained.
         for role in () if self._is_passing else self._doubted:
-            if role.had_gradients and (model := role.model()) and any(each.requires_grad for each in model.parameters()):
+            if (
+                role.had_gradients
+                and (model := role.model())
+                and any(each.requires_grad for each in model.parameters())
+            ):
                 role.is_trained = role.trains_in_eval_mode = True
-                self._model_calls += 1
         self._doubted.clear()
         self._is_passing = self._has_taken = False
         self._fed = None
@@ -380,8 +400,8 @@ class LoopAdapter:
         self.tally.drop_taken()
         self._doubted.clear()
         self._is_passing = self._has_taken = self._saw_call = False
-        self._model_calls *= bool(self._line.steps_done or self._has_backward)
         if self._is_fresh or self._line.entry.span == DATA:
+            self._model_calls = 0
             self._line.recast(span)
 
     def _drop_long_tail(self) -> None:

@@ -1,5 +1,6 @@
 """Tells a listener when the functions in TARGETS, a model's call and an optimizer's step begin and end."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -10,10 +11,12 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from cofcallbacks.adapters.loop import private
 from cofcallbacks.adapters.loop.private import CALL_IN_PLACE, ModelCalls, never_compiled, unseen_by_dynamo
 from cofcallbacks.adapters.loop.targets import TARGETS, Event
 from cofcallbacks.importing import after_import
 from cofcallbacks.patching import Method, Patches
+from cofcallbacks.probes.torch_private import on_compile
 
 # Told the call's result, or else its error.
 End = Callable[[Any, BaseException | None], None]
@@ -22,7 +25,9 @@ Listener = Callable[[Event, tuple[Any, ...], dict[str, Any]], End | None]
 
 
 @never_compiled
-def _tell_around(listener: Listener, event: Event, told: tuple[Any, ...], call: Method, /, *args: Any, **kwargs: Any) -> Any:
+def _tell_around(
+    listener: Listener, event: Event, told: tuple[Any, ...], call: Method, /, *args: Any, **kwargs: Any
+) -> Any:
     end = unseen_by_dynamo(listener, event, told, kwargs)
     if end is None:
         return call(*args, **kwargs)
@@ -58,17 +63,39 @@ class Hooks:
     def __init__(self, listener: Listener, updated: Callable[[object], None]) -> None:
         """`updated` hears of the end of an optimizer's step, which torch tells through a hook of its own."""
         self._listener, self._updated = listener, updated
-        self._patches = Patches()
+        self._patches, self._on_classes = Patches(), Patches()
+        self._is_clear_of_dynamo = False
+        # An optimizer that has stepped inside a graph. Dynamo repeats an assignment at each run, but no call.
+        self.traced_update: object = None
         self.model_calls = ModelCalls(self._around_model)
 
     def install(self) -> None:
-        self._patches.put(Module, CALL_IN_PLACE, self.model_calls)
+        self._patches.on_undo(self._on_classes.undo)
+        self._patches.on_undo(private.let_optimizer_hooks_run())
+        self._is_clear_of_dynamo = False
+        if private.has_compiled():
+            self._get_clear_of_dynamo()
+        else:
+            self._on_classes.put(Module, CALL_IN_PLACE, self.model_calls)
+            self._patches.on_undo(after_import([private.COMPILE_CALLBACKS], self._wait_for_dynamo))
         self._patches.on_undo(register_optimizer_step_pre_hook(self._before_update).remove)
         self._patches.on_undo(register_optimizer_step_post_hook(self._after_update).remove)
         self._patches.on_undo(after_import(TARGETS, self._patch))
 
     def undo(self) -> None:
         self._patches.undo()
+
+    def _wait_for_dynamo(self, module: ModuleType) -> None:
+        self._patches.on_undo(on_compile(self._get_clear_of_dynamo))
+
+    def _get_clear_of_dynamo(self, *details: object) -> None:
+        """Not from the start, since it leaves out the classes that are defined later."""
+        if not self._is_clear_of_dynamo:
+            self._is_clear_of_dynamo = True
+            self._on_classes.undo()
+            for kind in dict.fromkeys(private.classes_that_dynamo_never_asks()):
+                with contextlib.suppress(TypeError, AttributeError):  # A class that takes no attribute.
+                    self._on_classes.put(kind, CALL_IN_PLACE, self.model_calls)
 
     @never_compiled
     def _around_model(self, module: Module, call: Method) -> Method:
@@ -81,7 +108,9 @@ class Hooks:
 
     @never_compiled
     def _after_update(self, optimizer: object, args: object, kwargs: object) -> None:
-        if not is_dynamo_compiling():
+        if is_dynamo_compiling():
+            self.traced_update = optimizer
+        else:
             unseen_by_dynamo(self._updated, optimizer)
 
     def _patch(self, module: ModuleType) -> None:

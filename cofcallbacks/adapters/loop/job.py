@@ -22,12 +22,13 @@ from cofcallbacks.counting.layers import estimate
 from cofcallbacks.devices.choice import device_for, gpus_of, in_use
 from cofcallbacks.recording.job import Job
 from cofcallbacks.recording.scalars import Scalars, Sink, to_summary_writer
-from cofcallbacks.schema import DATA, FORWARD, H2D
+from cofcallbacks.schema import DATA, FORWARD, H2D, OPTIMIZER
 
 _UNSEEN = {
     DATA: 'no batch came from a DataLoader, so loading counts in another phase; put `with cofphase("data"):` around it',
     H2D: 'a copy counts as other, or as data where the loader makes it; put `with cofphase("h2d"):` around it',
-    FORWARD: 'the model runs inside a compiled function, and counts as other; put `with cofphase("forward"):` around it',
+    OPTIMIZER: "no update was seen apart: it runs in a compiled function, or within backward",
+    FORWARD: 'the model runs in a compiled function, and counts as other; put `with cofphase("forward"):` around it',
 }
 _FABRICS = (("lightning.fabric", "Fabric"), ("lightning_fabric", "Fabric"))
 _ACCELERATORS = (("accelerate", "Accelerator"),)
@@ -79,7 +80,8 @@ def _writer_sink(writer: object) -> Sink:
 
 def _subclasses(kind: type) -> Iterator[type]:
     yield kind
-    for subclass in type.__subclasses__(kind):
+    subclasses: list[type] = type.__subclasses__(kind)
+    for subclass in subclasses:
         yield from _subclasses(subclass)
 
 
@@ -100,8 +102,8 @@ def find_the_rest(job: Job, models: Models, rounds: Rounds) -> dict[str, object]
     rounds.expect([thing for thing in found if isinstance(thing, torch.optim.Optimizer)], called)
     settings: dict[str, object] = {}
     for thing in found:
-        if isinstance(thing, _loaded(_FABRICS)) and _is_fabrics(called):
-            job.framework, job.sinks = "fabric", [*job.sinks, *map(_fabric_sink, thing.loggers)]
+        if isinstance(thing, _loaded(_FABRICS)) and _is_set_up_by(thing, called):
+            job.framework, job.sinks = "fabric", [*job.sinks, *map(_fabric_sink, getattr(thing, "loggers", ()))]
         elif isinstance(thing, _loaded(_ACCELERATORS)) and _is_prepared_by(thing, called):
             job.framework = "accelerate"
             # Other trackers drop the script's own points once one of ours has moved their step on.
@@ -113,18 +115,19 @@ def find_the_rest(job: Job, models: Models, rounds: Rounds) -> dict[str, object]
         job.data_ranks = min(job.data_ranks, job.ranks // _ranks_sharing_a_batch(model))
         if deepspeed.is_engine(model):
             settings["zero_stage"] = int(model.zero_optimization_stage())  # type: ignore[operator]
-    return settings | {"model": ", ".join(type(unwrapped(model)).__name__ for model in models.trained()[:4]) or None}
+    return settings | {
+        "model": ", ".join(type(unwrapped(model)).__name__ for model in (models.trained() or called)[:4]) or None
+    }
 
 
-def _is_fabrics(models: list[Module]) -> bool:
-    """A Fabric that is left over from something else in the process says nothing of this loop."""
-    return not models or any(type(part).__name__ == private.FABRIC_MODULE for model in models for part in model.modules())
+def _is_set_up_by(fabric: object, models: list[Module]) -> bool:
+    """One that is left over from something else in the process says nothing of this loop."""
+    return any(private.is_set_up_by(fabric, part) for model in models for part in model.modules())
 
 
-def _is_prepared_by(accelerator: Any, models: list[Module]) -> bool:
+def _is_prepared_by(accelerator: object, models: list[Module]) -> bool:
     prepared = {id(unwrapped(model)) for model in private.prepared_models(accelerator)}
-    parts = (part for model in models for part in model.modules())
-    return bool(prepared) and (not models or any(id(part) in prepared for part in parts))
+    return any(id(part) in prepared for model in models for part in model.modules())
 
 
 def _fabric_sink(logger: Any) -> Sink:

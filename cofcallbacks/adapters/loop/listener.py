@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.jit import is_tracing  # type: ignore[attr-defined]
 from torch.nn import Module
 from torch.utils.data import get_worker_info
 
@@ -133,7 +134,7 @@ class Listener:
             end(iterator, error)
 
     def _prepare(self, event: Event, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if get_worker_info() or torch.jit.is_tracing() or torch.compiler.is_compiling():
+        if get_worker_info() or is_tracing() or torch.compiler.is_compiling():
             return
         if event == "call" and self.models.role_of(args[0]):
             self.start(args[0])

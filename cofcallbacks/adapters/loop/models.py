@@ -19,6 +19,8 @@ class Role:
         self.is_trained = self.trains_in_eval_mode = self.is_in_steps = self.had_gradients = False
         # The last step in which it ran without learning, as a teacher or a frozen encoder does in every one.
         self.helped_step = -1
+        # It passed for a validation. If it runs again once so many steps are done, it is a teacher that started late.
+        self.helps_if_again = -1
 
 
 class Models:

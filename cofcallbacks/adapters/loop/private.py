@@ -1,8 +1,8 @@
-"""The private parts of torch, Fabric and Accelerate that following a loop needs. tests/test_private_apis.py fails when one moves."""
+"""The private parts of torch, Fabric and Accelerate that a loop needs. tests/test_loop_private.py covers them."""
 
 import sys
 from collections.abc import Callable
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -18,7 +18,7 @@ _MODULE_CALL = Module._wrapped_call_impl.__code__
 _OPTIMIZER_STEP = torch.optim.Optimizer.profile_hook_step(len).__code__
 # Module.__call__ runs this attribute in place of the module, if it is not None. Module.compile() sets it.
 CALL_IN_PLACE = "_compiled_call_impl"
-FABRIC_MODULE = "_FabricModule"
+COMPILE_CALLBACKS = "torch._dynamo.callback"
 # Wrappers keep their model under these names: DDP and its kin, torch.compile, and Fabric.
 _WRAPPED = ("module", "_orig_mod", "_forward_module")
 
@@ -28,12 +28,40 @@ def never_compiled(function: Callable[Arguments, Result]) -> Callable[Arguments,
 
     Not torch.compiler.disable, which loads dynamo, breaks the graph, and stops the compiling of what is called inside.
     """
-    if hasattr(_frames, "set_code_exec_strategy"):
-        strategy = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.DEFAULT)
-        _frames.set_code_exec_strategy(function.__code__, strategy)
-    else:  # Before torch 2.7.
-        _frames.skip_code(function.__code__)
+    _set_skipped(function.__code__, True)
     return function
+
+
+def _set_skipped(code: CodeType, is_skipped: bool) -> None:
+    if hasattr(_frames, "set_code_exec_strategy"):
+        own = _frames._FrameAction.SKIP if is_skipped else _frames._FrameAction.DEFAULT
+        _frames.set_code_exec_strategy(code, _frames._FrameExecStrategy(own, _frames._FrameAction.DEFAULT))
+    else:  # Before torch 2.7.
+        (_frames.skip_code if is_skipped else _frames.reset_code)(code)
+
+
+def let_optimizer_hooks_run() -> Callable[[], None]:
+    """In a compiled step, dynamo would trace away the function that calls them. It holds no tensor work of its own."""
+    _set_skipped(_OPTIMIZER_STEP, True)
+    return lambda: _set_skipped(_OPTIMIZER_STEP, False)
+
+
+def has_compiled() -> bool:
+    return bool(getattr(getattr(sys.modules.get("torch._dynamo.convert_frame"), "input_codes", None), "seen", None))
+
+
+def classes_that_dynamo_never_asks(kind: type = Module) -> list[type]:
+    """The topmost of the modules' classes under which none has a `__call__` of its own.
+
+    Only through such a method does dynamo come to read CALL_IN_PLACE. It then compiles anew whenever that changes.
+    """
+    subclasses: list[type] = type.__subclasses__(kind)
+    if "__call__" in vars(kind) and kind is not Module and kind.__name__ != "OptimizedModule":
+        return []
+    below = [classes_that_dynamo_never_asks(subclass) for subclass in subclasses]
+    if kind is not Module and all(found == [subclass] for found, subclass in zip(below, subclasses, strict=True)):
+        return [kind]
+    return [each for found in below for each in found]
 
 
 @never_compiled
@@ -46,7 +74,7 @@ def unseen_by_dynamo(call: Callable[..., Result], *args: object) -> Result:
 
 
 class ModelCalls:
-    """As an attribute of the class Module, this has `around` make each module's call, unless `is_deaf`.
+    """As an attribute of a class of modules, this has `around` make each module's call, unless `is_deaf`.
 
     A hook on a model would be pickled and copied with it. A global hook sends every module down torch's slow path,
     and dynamo traces it. This is on no instance, and all but Module.__call__ itself find the attribute as it was.
@@ -81,9 +109,14 @@ def optimizer_steps_under_way() -> int:
 
 
 def unwrapped(module: Module) -> Module:
-    while inner := [child for name in _WRAPPED if (child := module._modules.get(name)) is not None]:
+    while inner := [child for name, child in module._modules.items() if name in _WRAPPED and child is not None]:
         module = inner[0]
     return module
+
+
+def is_set_up_by(fabric: object, module: Module) -> bool:
+    strategy = vars(module).get("_strategy")
+    return strategy is not None and strategy is vars(fabric).get("_strategy")
 
 
 def prepared_models(accelerator: object) -> list[Module]:

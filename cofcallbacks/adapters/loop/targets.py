@@ -1,7 +1,7 @@
 """The functions that mark a loop's phases, by the module whose import makes them reachable.
 
 A public function is replaced only under its alias, never where it is defined: one that a script has imported before
-must still pickle. The private function beneath it serves those scripts. tests/test_private_apis.py checks each name.
+must still pickle. The private function beneath it serves those scripts. tests/test_loop_private.py checks each name.
 """
 
 from typing import Literal

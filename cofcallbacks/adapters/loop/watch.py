@@ -74,6 +74,7 @@ class Watch:
     def end(self, error: BaseException | None) -> None:
         if self in bystanders:
             bystanders.remove(self)
+        self.catch_up()
         self._has_ended = True
         self._stop_listening()
         if self.recording:
@@ -99,6 +100,12 @@ class Watch:
                 give_up("recording", error)
             return None
 
+    def catch_up(self) -> None:
+        if (optimizer := self._hooks.traced_update) is not None:
+            self._hooks.traced_update = None
+            if self.recording and self.listener.adapter:
+                self.guard(self.listener.adapter.updated_unseen, optimizer)
+
     def make_way(self, job: Job) -> float:
         job.default_record = self._folder or job.default_record
         if job.stage != "fit" and (recording := self.recording) and recording.active and self.listener.is_training:
@@ -117,6 +124,7 @@ class Watch:
 
     def name_phase(self, name: str) -> None:
         if self.is_listening and not self._is_busy:
+            self.catch_up()
             self.guard(self._name_phase, name)
 
     def leave_process(self) -> None:
@@ -152,6 +160,7 @@ class Watch:
     def _hear(self, event: Event, args: tuple[Any, ...], kwargs: dict[str, Any]) -> End | None:
         if self._is_busy or (self._thread != get_ident() and not self._moves_to_this_thread(event, kwargs)):
             return None
+        self.catch_up()
         end = self.guard(self.listener.hear, event, args, kwargs)
         if event == "update":
             return None
