@@ -6,7 +6,7 @@ from typing import Any
 
 import pynvml
 
-from cofcallbacks.devices.sensor import EnergyReading
+from cofcallbacks.devices.sensor import Conditions, EnergyReading
 from cofcallbacks.errors import Unavailable
 from cofcallbacks.schema import KIB
 
@@ -23,7 +23,7 @@ _NVLINK_SENT_KIB, _NVLINK_RECEIVED_KIB, _ALL_LINKS = 138, 139, 0xFFFFFFFF
 class Gpu:
     kind = "gpu"
 
-    def __init__(self, handle: Any, shared: bool = False, now_s: Callable[[], float] = time.perf_counter) -> None:
+    def __init__(self, handle: object, shared: bool = False, now_s: Callable[[], float] = time.perf_counter) -> None:
         self.shared = shared
         self._handle = handle
         self._now_s = now_s
@@ -67,7 +67,7 @@ class Gpu:
             return EnergyReading(now_s, energy_j, self._integral_j, self._power[0], self._power_is_instant)
         return EnergyReading(now_s, energy_j)
 
-    def conditions(self) -> dict[str, Any]:
+    def conditions(self) -> Conditions:
         utilization = self._ask("nvmlDeviceGetUtilizationRates")
         bits = self._ask("nvmlDeviceGetCurrentClocksEventReasons")
         if bits is None:  # Its name in drivers before 535.
@@ -117,7 +117,7 @@ class Gpu:
         self._power = (now_s, power_w)
         return True
 
-    def _ask(self, call: str, *args: Any) -> Any:
+    def _ask(self, call: str, *args: object) -> Any:
         """None where the driver lacks the call or is not ready."""
         if call in self._lacking or not hasattr(pynvml, call):
             return None
@@ -135,7 +135,7 @@ def _watts(power_mw: int | None) -> float | None:
     return None if power_mw is None else power_mw / 1000
 
 
-def _text(error: Any) -> str:
+def _text(error: "pynvml.NVMLError") -> str:
     return f"NVML error {error.value}"
 
 
@@ -182,7 +182,7 @@ def gpu_with(uuid: str | None) -> Gpu:
     raise Unavailable(f"NVML knows no GPU with the UUID {uuid}; pass CofEnergy(gpu_indices=[...])")
 
 
-def _is_sliced(handle: Any) -> bool:
+def _is_sliced(handle: object) -> bool:
     try:
         return bool(pynvml.nvmlDeviceGetMigMode(handle)[0] == pynvml.NVML_DEVICE_MIG_ENABLE)
     except pynvml.NVMLError:

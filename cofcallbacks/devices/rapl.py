@@ -6,9 +6,8 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
-from cofcallbacks.devices.sensor import EnergyReading, sysfs
+from cofcallbacks.devices.sensor import Conditions, EnergyReading, sysfs
 from cofcallbacks.errors import Unavailable
 
 _ABSENT = "this machine shows no RAPL zone (in a container, mount the host's /sys and set COF_SYSFS to it)"
@@ -61,7 +60,7 @@ class RaplZone:
         self._last_uj, self._last_s = now_uj, now_s
         return EnergyReading(now_s, self._total_uj / 1e6)
 
-    def conditions(self) -> dict[str, Any]:
+    def conditions(self) -> Conditions:
         return {}
 
 

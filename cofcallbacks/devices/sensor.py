@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypedDict
 
 POLL_INTERVAL_S = 0.1
 # Ten ticks of a GPU's counter, which keeps a window's error near a tenth at worst.
@@ -21,6 +21,18 @@ class EnergyReading(NamedTuple):
     power_is_instant: bool = False
 
 
+class Conditions(TypedDict, total=False):
+    """Columns of the table `energy`."""
+
+    utilization: float | None
+    temperature_c: float | None
+    sm_clock_mhz: float | None
+    sm_clock_max_mhz: float | None
+    power_limit_w: float | None
+    default_power_limit_w: float | None
+    throttle: str | None
+
+
 class Sensor(Protocol):
     device: str
     kind: str  # gpu, cpu or dram
@@ -30,7 +42,7 @@ class Sensor(Protocol):
     def poll(self) -> EnergyReading | None:
         """None after a passing error. Raises Unavailable once the total can no longer be trusted."""
 
-    def conditions(self) -> dict[str, Any]:
+    def conditions(self) -> Conditions:
         """Utilisation, temperature, clocks and throttling, as far as they can be read."""
 
 

@@ -9,39 +9,16 @@ from pathlib import Path
 
 from cofcallbacks.devices import nvml, rapl
 from cofcallbacks.devices.choice import available_vendor
-from cofcallbacks.devices.sensor import POLL_INTERVAL_S, WINDOW_S, EnergyReading, Sensor
+from cofcallbacks.devices.polling import Poller, Readings
+from cofcallbacks.devices.sensor import WINDOW_S, Sensor
 from cofcallbacks.devices.vendor import Vendor
 from cofcallbacks.energy_windows.log import Measurement, append_window, start_log
 from cofcallbacks.energy_windows.open_windows import OpenWindows
 from cofcallbacks.errors import InputError, Unavailable, give_up, log
 
-Readings = dict[Sensor, EnergyReading | None]
 
-
-class _Sensors:
-    """Polled between the windows' ends too: power must be integrated, and RAPL's counters wrap."""
-
-    def __init__(self, sensors: Sequence[Sensor]) -> None:
-        self._sensors = list(sensors)
-        self._lock = threading.Lock()
-        self.stop = threading.Event()
-        if sensors:
-            threading.Thread(target=self._run, name="cof-energy", daemon=True).start()
-
-    def read(self) -> Readings:
-        readings: Readings = {}
-        with self._lock:
-            for sensor in list(self._sensors):
-                try:
-                    readings[sensor] = sensor.poll()
-                except Unavailable as error:
-                    self._sensors.remove(sensor)
-                    log.warning("cofcallbacks: no more energy from %s: %s.", sensor.device, error)
-        return readings
-
-    def _run(self) -> None:
-        while not self.stop.wait(POLL_INTERVAL_S):
-            self.read()
+def _warn_of_loss(sensor: Sensor, reason: str) -> None:
+    log.warning("cofcallbacks: no more energy from %s: %s.", sensor.device, reason)
 
 
 def _open_gpu(vendor: Vendor | None, index: int) -> Sensor | None:
@@ -83,13 +60,16 @@ class EnergyMonitor:
             start_log(self._log_path, self.gpu_indices)
         self._gpus = {index: _open_gpu(self._vendor, index) if present else None for index in self.gpu_indices}
         self._zones, _ = rapl.open_zones()
-        self._sensors = _Sensors([*filter(None, self._gpus.values()), *self._zones])
+        self._poller, self._stop = Poller(_warn_of_loss), threading.Event()
+        if sensors := [*filter(None, self._gpus.values()), *self._zones]:
+            self._poller.add(sensors)
+            threading.Thread(target=self._poller.poll_until, args=(self._stop,), name="cof-energy", daemon=True).start()
         self._windows: OpenWindows[tuple[float, float, Readings]] = OpenWindows()
-        weakref.finalize(self, self._sensors.stop.set)
+        weakref.finalize(self, self._stop.set)
 
     def begin_window(self, key: str, sync_execution: bool = True) -> None:
         self._sync(sync_execution)
-        readings = self._sensors.read()
+        readings = self._poller.poll()
         self._windows.open(key, (time.time(), time.perf_counter(), readings))
 
     def end_window(self, key: str, sync_execution: bool = True, cancel: bool = False) -> Measurement:
@@ -98,7 +78,7 @@ class EnergyMonitor:
         if cancel:
             return Measurement(0.0, dict.fromkeys(self.gpu_indices, 0.0))
         measurement = Measurement(time.perf_counter() - start_s, {})
-        after = self._sensors.read()
+        after = self._poller.poll()
 
         def used_j(sensor: Sensor | None) -> float | None:
             first, last = (before.get(sensor), after.get(sensor)) if sensor else (None, None)
@@ -126,7 +106,7 @@ class EnergyMonitor:
 
     def close(self) -> None:
         """Stop the thread that polls the sensors. It also stops when the monitor is dropped."""
-        self._sensors.stop.set()
+        self._stop.set()
 
     def _sync(self, wanted: bool) -> None:
         if wanted and self._vendor:
