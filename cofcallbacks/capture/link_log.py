@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 from cofcallbacks.devices.links import LinkReading, Links
+from cofcallbacks.schema.tables import LinkRow
 from cofcallbacks.store.writer import append_rows
 
 _WINDOW_S = 1.0
@@ -29,9 +30,9 @@ class LinkLog:
             self._last[reading.link] = (now_s, reading)
             sent, received = reading.sent_bytes - before.sent_bytes, reading.received_bytes - before.received_bytes
             if sent or received:
-                was_reset = sent < 0 or received < 0
-                row = {"link": reading.link, "kind": reading.kind, "scope": "whole port", "host": platform.node()}
-                counts = {} if was_reset else {"sent_bytes": sent, "received_bytes": received}
-                rows.append({**row, "start_s": start_s, "duration_s": now_s - start_s, **counts})
+                row = LinkRow(reading.link, reading.kind, "whole port", platform.node(), None, start_s, now_s - start_s)
+                if sent >= 0 and received >= 0:  # Otherwise its counters were reset.
+                    row.sent_bytes, row.received_bytes = sent, received
+                rows.append(row)
         if rows:
-            append_rows(self._folder, "links", rows)
+            append_rows(self._folder, LinkRow.table, rows)

@@ -2,12 +2,11 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 from xml.etree import ElementTree
 
-Row = dict[str, Any]
+from cofcallbacks.schema.tables import CachegrindRow, CallgrindRow, MassifRow, MemcheckRow, Row
 
 _OPTIONS = {
     "massif": ["--massif-out-file={}/massif.out.%p", "--peak-inaccuracy=0.1"],
@@ -41,19 +40,19 @@ def _lines(file: Path) -> Iterator[str]:
         yield from (line.rstrip("\n") for line in lines)
 
 
-def _massif(files: Iterable[Path]) -> list[Row]:
-    columns = {"time": "time", "mem_heap_B": "heap_bytes", "mem_heap_extra_B": "extra_bytes"}
-    rows: list[Row] = []
+def _massif(files: Iterable[Path]) -> list[MassifRow]:
+    rows = []
     for file in files:
-        row: Row = {}
+        numbers: dict[str, int] = {}
         for line in _lines(file):
             key, _, value = line.partition("=")
-            if key in columns and value.isdigit():
-                row[columns[key]] = int(value)
+            if value.isdigit():
+                numbers[key] = int(value)
             elif key == "heap_tree":
-                rows.append({"pid": int(file.suffix[1:]), **row, "is_peak": False})
+                heap_bytes, extra_bytes = numbers["mem_heap_B"], numbers["mem_heap_extra_B"]
+                rows.append(MassifRow(int(file.suffix[1:]), numbers["time"], heap_bytes, extra_bytes, is_peak=False))
     if rows:  # Massif marks a peak only once memory is freed after it, and one for each process.
-        max(rows, key=lambda row: row["heap_bytes"])["is_peak"] = True
+        max(rows, key=lambda row: row.heap_bytes).is_peak = True
     return rows
 
 
@@ -82,46 +81,46 @@ def _profile(files: Iterable[Path]) -> tuple[dict[str, Counter[str]], dict[str, 
     return costs, callers
 
 
-def _callgrind(files: Iterable[Path]) -> list[Row]:
+def _callgrind(files: Iterable[Path]) -> list[CallgrindRow]:
     costs, callers = _profile(files)
     return [
-        {
-            "function": function,
-            "calls": callers[function].total(),
-            "self_instructions": cost["Ir"],
-            "top_caller": next((caller for caller, _ in callers[function].most_common(1)), None),
-        }
+        CallgrindRow(
+            function,
+            calls=callers[function].total(),
+            self_instructions=cost["Ir"],
+            top_caller=next((caller for caller, _ in callers[function].most_common(1)), None),
+        )
         for function, cost in costs.items()
     ]
 
 
-def _cachegrind(files: Iterable[Path]) -> list[Row]:
+def _cachegrind(files: Iterable[Path]) -> list[CachegrindRow]:
     return [
-        {
-            "function": function,
-            "instructions": cost["Ir"],
-            "d1_misses": cost["D1mr"] + cost["D1mw"],
-            "ll_misses": cost["ILmr"] + cost["DLmr"] + cost["DLmw"],
-        }
+        CachegrindRow(
+            function,
+            instructions=cost["Ir"],
+            d1_misses=cost["D1mr"] + cost["D1mw"],
+            ll_misses=cost["ILmr"] + cost["DLmr"] + cost["DLmw"],
+        )
         for function, cost in _profile(files)[0].items()
     ]
 
 
-def _error_row(error: ElementTree.Element) -> Row:
+def _error_row(error: ElementTree.Element) -> MemcheckRow:
     frames = error.findall("stack[1]/frame")
     # Valgrind's stand-ins for malloc and memcpy head the stack.
     frame = next((frame for frame in frames if "vgpreload" not in frame.findtext("obj", "")), error)
     line = frame.findtext("line")
-    return {
-        "kind": error.findtext("kind"),
-        "what": error.findtext("what") or error.findtext("xwhat/text"),
-        "function": frame.findtext("fn"),
-        "file": frame.findtext("file"),
-        "line": int(line) if line else None,
-    }
+    return MemcheckRow(
+        kind=error.findtext("kind", ""),
+        what=error.findtext("what") or error.findtext("xwhat/text", ""),
+        function=frame.findtext("fn"),
+        file=frame.findtext("file"),
+        line=int(line) if line else None,
+    )
 
 
-def _memcheck(files: Iterable[Path]) -> list[Row]:
+def _memcheck(files: Iterable[Path]) -> list[MemcheckRow]:
     rows = []
     for file in files:
         try:
@@ -134,7 +133,7 @@ def _memcheck(files: Iterable[Path]) -> list[Row]:
     return rows
 
 
-_PARSERS: dict[str, Callable[[Iterable[Path]], list[Row]]] = {
+_PARSERS: dict[str, Callable[[Iterable[Path]], Sequence[Row]]] = {
     "massif": _massif,
     "callgrind": _callgrind,
     "cachegrind": _cachegrind,
@@ -142,7 +141,7 @@ _PARSERS: dict[str, Callable[[Iterable[Path]], list[Row]]] = {
 }
 
 
-def parse(tool: str, folder: Path) -> list[Row] | None:
+def parse(tool: str, folder: Path) -> Sequence[Row] | None:
     """The tool's table over all the command's processes; None if it wrote nothing."""
     files = [file for file in sorted(folder.glob(f"{tool}.out.*")) if file.stat().st_size]
     return _PARSERS[tool](files) if files else None
