@@ -4,13 +4,12 @@ import os
 import shlex
 import shutil
 import signal
-import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
 from cofcallbacks import stderr
-from cofcallbacks.capture.processes import signals_while_running
+from cofcallbacks.capture.child import Child
 from cofcallbacks.capture.providers import check_can_run
 from cofcallbacks.capture.session import Session
 from cofcallbacks.errors import InputError, give_up, is_disabled
@@ -41,17 +40,20 @@ def run_in_foreground(command: Sequence[str], providers: Sequence[str], record: 
     except OSError as error:
         raise InputError(f"{record} cannot hold a record ({error.strerror}). Choose another folder with -o.") from None
     try:
-        process = subprocess.Popen(session.command, env=session.env, close_fds=False)
+        child = Child(session.command, session.env)
     except OSError as error:
         session.discard()
         raise InputError(f"{command[0]} could not be started ({error.strerror}).") from None
-    for received in signals_while_running(process, _PASSED_ON):
+
+    def pass_on(received: signal.struct_siginfo | None) -> None:
         # The terminal sends its Ctrl-C to the command as well. A second one would cut short its clean-up.
         if received and received.si_code != _FROM_THE_KERNEL:
-            process.send_signal(received.si_signo)
-        session.tick()
+            child.send_signal(received.si_signo)
+
+    child.watch(_PASSED_ON, [session.tick], pass_on)
+    returncode = child.wait()
     try:
-        number, outcome = session.finish(process.returncode)
+        number, outcome = session.finish(returncode)
     except Exception as error:
         give_up("the launcher's part of the record", error)
     else:
@@ -59,4 +61,4 @@ def run_in_foreground(command: Sequence[str], providers: Sequence[str], record: 
         for reason in outcome.unmeasured.values():
             stderr.write(f"cof: {reason}\n")
         stderr.write(f"cof: recorded. Open it with: cof read {shlex.quote(str(record))}{segment}\n")
-    return process.returncode if process.returncode >= 0 else 128 - process.returncode
+    return returncode if returncode >= 0 else 128 - returncode

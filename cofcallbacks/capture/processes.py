@@ -1,31 +1,15 @@
-"""Waiting for a command, and ending everything that it started."""
+"""Ending everything that a command started."""
 
 import contextlib
 import ctypes
 import os
-import signal
-import subprocess
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 
 import psutil
 
 _PR_SET_CHILD_SUBREAPER = 36
-_TICK_S = 0.25
 GRACE_S = 5.0
-
-
-def signals_while_running(
-    process: "subprocess.Popen[bytes]", watched: Collection[int]
-) -> Iterator[signal.struct_siginfo | None]:
-    """Each watched signal as it comes, and None a few times a second, until the process ends.
-
-    The signals stay blocked afterwards, so that the record is finished whatever arrives.
-    """
-    signal.pthread_sigmask(signal.SIG_BLOCK, {*watched, signal.SIGCHLD})
-    while process.poll() is None:
-        received = signal.sigtimedwait({*watched, signal.SIGCHLD}, _TICK_S)
-        yield None if received is None or received.si_signo == signal.SIGCHLD else received
 
 
 def adopt_orphans() -> None:
@@ -70,7 +54,7 @@ def end_descendants(spared: Collection[int] = ()) -> None:
 
 
 def reap_orphans(spared: Collection[int]) -> None:
-    """Collect the adopted children that have ended. `spared` are those that a Popen will wait for."""
+    """Collect the adopted children that have ended. `spared` are those that somebody else will wait for."""
     with contextlib.suppress(ChildProcessError):
         while (ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)) and ended.si_pid not in spared:
             os.waitpid(ended.si_pid, 0)

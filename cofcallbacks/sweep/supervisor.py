@@ -3,7 +3,6 @@
 It adopts the run's orphans, and outlives a launcher that is killed. So the run's whole tree ends in every case.
 """
 
-import contextlib
 import fcntl
 import json
 import math
@@ -19,7 +18,8 @@ import psutil
 
 from cofcallbacks.analysis.advice.sentences import Note
 from cofcallbacks.analysis.advice.voice import Voice
-from cofcallbacks.capture.processes import adopt_orphans, end_descendants, reap_orphans, signals_while_running
+from cofcallbacks.capture.child import Child
+from cofcallbacks.capture.processes import adopt_orphans, end_descendants, reap_orphans
 from cofcallbacks.capture.session import Session
 from cofcallbacks.schema import STATUSES
 from cofcallbacks.schema.sweep import Result
@@ -55,23 +55,16 @@ def _program_changed(spec: RunSpec) -> bool:
         return True
 
 
-def _watch(
-    process: "subprocess.Popen[bytes]", polls: Sequence[Callable[[], None]], spec: RunSpec, parent: int
-) -> str | None:
+def _watch(child: Child, polls: Sequence[Callable[[], None]], spec: RunSpec, parent: int) -> str | None:
     """Why the run must be ended, if it does not end by itself."""
-    started_s = time.monotonic()
-    for received in signals_while_running(process, STOPS):
-        for poll in polls:
-            with contextlib.suppress(OSError):  # The run goes on, and so must the watch over it.
-                poll()
-        reap_orphans([process.pid])
-        if process.poll() is not None and not received:
-            break
+    deadline_s = time.monotonic() + (spec.timeout_s or math.inf)
+
+    def why_stop(received: signal.struct_siginfo | None) -> str | None:
         if received or os.getppid() != parent:
             return "interrupted"
-        if spec.timeout_s and time.monotonic() - started_s > spec.timeout_s:
-            return "timeout"
-    return None
+        return "timeout" if time.monotonic() > deadline_s else None
+
+    return child.watch(STOPS, [*polls, lambda: reap_orphans([child.pid])], why_stop)
 
 
 def _periods(segments: Sequence[Segment]) -> list[tuple[float, float]]:
@@ -107,16 +100,14 @@ def _run(spec: RunSpec, run: Path, task: int, parent: int) -> Result:
     with folder.open_private(log_path, "ab") as log:
         from_byte = log.tell()
         try:
-            process = subprocess.Popen(
-                session.command, cwd=spec.cwd, env=session.env, stdin=subprocess.DEVNULL, stdout=log, stderr=log
-            )
+            child = Child(session.command, session.env, spec.cwd, log)
         except OSError as error:
             session.discard()
             sources.finish()
             return {"status": "failed", "error": f"{session.command[0]} could not be started ({error.strerror})"}
     try:
         first_here = tasks == 1 or os.environ.get("SLURM_LOCALID") == "0"
-        stop = _watch(process, [session.tick, sources.poll, *([waits.poll] if first_here else [])], spec, parent)
+        stop = _watch(child, [session.tick, sources.poll, *([waits.poll] if first_here else [])], spec, parent)
     finally:
         session.stop_clock()
         end_descendants()
@@ -125,7 +116,7 @@ def _run(spec: RunSpec, run: Path, task: int, parent: int) -> Result:
         "interrupted": "the sweep was stopped",
     }
     tail = folder.log_tail(log_path, _OOM_SEARCH_LINES, from_byte)
-    number, outcome = session.finish(process.wait(), ("interrupted", reasons[stop]) if stop else None, tail)
+    number, outcome = session.finish(child.wait(), ("interrupted", reasons[stop]) if stop else None, tail)
     result: Result = {"exit_code": outcome.exit_code, "duration_s": outcome.duration_s or 0.0, "segment": number}
     result["segments"] = [each for each in paths.segment_numbers(run) if each > earlier]
     segments = read_segments(run, result)
