@@ -1,14 +1,17 @@
 """CofEnergy's part: a thread that reads the sensors, and writes their energy in windows of about a second."""
 
+import math
 import threading
+import time
 from collections.abc import Sequence
 from functools import partial
 
 from cofcallbacks.devices import nvml, rapl
 from cofcallbacks.devices.meter import Meter
 from cofcallbacks.devices.polling import Poller
-from cofcallbacks.devices.sensor import WINDOW_S, EnergyReading, Sensor
+from cofcallbacks.devices.sensor import POLL_INTERVAL_S, WINDOW_S, EnergyReading, Sensor
 from cofcallbacks.errors import Unavailable, log
+from cofcallbacks.probes.energy_start import launchers_rows
 from cofcallbacks.recording.job import Job
 from cofcallbacks.recording.probe import Probe
 from cofcallbacks.recording.scalars import Scalars, Window
@@ -29,6 +32,9 @@ class EnergyProbe(Probe):
         self._untold: dict[str, str] = {}
         self._meters: dict[str, Meter] = {}
         self._has_started = False
+        # Where the first call's time line begins, and the devices whose rows have been made to reach back to there.
+        self._start_s = math.inf
+        self._reaching_back: set[str] = set()
         self._whole = True
         self._error: Exception | None = None
         self._devices_opened = 0
@@ -51,6 +57,8 @@ class EnergyProbe(Probe):
 
     def start(self) -> None:
         self.context.out.publish(self._facts)
+        if self.context.is_first_call:
+            self._start_s = time.perf_counter() - (self._device.now_s() - self.context.at.started_s)
         self._has_started = True
         self._started.set()
 
@@ -129,9 +137,11 @@ class EnergyProbe(Probe):
                 started.wait()
                 if self._has_started:
                     poller.poll_until(stop, partial(self._between_polls, poller))
-                    self._tell_lacking()
                     for meter in self._meters.values():
                         meter.close()
+                        self._reach_back(meter, meter.last)  # Where it was read too briefly for a window of its own.
+                    self._start_s = math.inf
+                    self._tell_lacking()
         except Exception as error:
             self._error = error
             self._ready.set()
@@ -152,5 +162,18 @@ class EnergyProbe(Probe):
             self.context.out.lack(f"{self.name}.{part}", reason)
 
     def _write(self, row: EnergyRow) -> None:
+        meter = self._meters[row.device]
+        self._reach_back(meter, meter.first)
         row.step = self.context.at.step_number
         self.context.out.add_row(row)
+
+    def _reach_back(self, meter: Meter, until: EnergyReading | None) -> None:
+        device, first = meter.sensor.device, meter.first
+        if device in self._reaching_back or not (first and until) or first.time_s - self._start_s < POLL_INTERVAL_S:
+            return
+        self._reaching_back.add(device)
+        rows, reason = launchers_rows(meter.sensor, self._start_s, until.time_s)
+        for row in rows:
+            self.context.out.add_row(row)
+        if reason:
+            self._untold.setdefault(device, reason)
