@@ -2,7 +2,6 @@
 
 import json
 import os
-import threading
 import time
 from pathlib import Path
 
@@ -80,19 +79,8 @@ def test_two_ranks_count_a_shared_card_and_their_cpu_once(nvml):
     zone = Zone("intel-rapl:0", "package-0")
     env = {"LD_LIBRARY_PATH": str(nvml.folder), "NVML_STAND_IN_gpus": "1"}
     job = ("--callbacks", 'CofEnergy:{"gpu_indices":[0]}', "--forward_s", 0.007, "--steps", 350)
-    stop, started_s = threading.Event(), time.monotonic()
-
-    def draw_50_watts():
-        while not stop.wait(0.01):
-            zone.set(int((time.monotonic() - started_s) * 50e6))
-
-    drawing = threading.Thread(target=draw_50_watts)
-    drawing.start()
-    try:
+    with zone.drawing(50):
         run(*torchrun(2), SCRIPT[1], "transformers", *job, "--options", json.dumps({"batches": 700}), env=env)
-    finally:
-        stop.set()
-        drawing.join()
     record = load_run(".")
     summary = record.summary
     assert sorted(device["kind"] for device in summary["energy_devices"]) == ["cpu", "gpu"]

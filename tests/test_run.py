@@ -35,7 +35,8 @@ def test_input_output_and_the_exit_status_pass_through():
     code = "import sys; print(input(), sys.argv[1:]); print('oops', file=sys.stderr); sys.exit(7)"
     done = cof("run", "--", *PYTHON, code, "-p", "a b", status=7, input="hello\n")
     assert done.stdout == "hello ['-p', 'a b']\n"
-    assert done.stderr.startswith("oops\ncof: recorded. Open it with: cof read cof_runs/")
+    assert done.stderr.startswith("oops\ncof: no training step was seen.\n")
+    assert done.stderr.splitlines()[-1].startswith("cof: recorded. Open it with: cof read cof_runs/")
     summary = load_run("cof_runs").summary
     assert (summary["status"], summary["failure"]["error"]) == ("failed", "the command exited with status 7")
     assert (summary["steps"], summary["samples_per_s"], summary["time_s"]["forward"]) == (0, None, None)

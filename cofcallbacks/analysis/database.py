@@ -93,11 +93,13 @@ def table_query(table: str, sources: Sequence[Source], columns: Sequence[str] | 
     run = _run_column(sources)
     if table == "energy":
         # Ranks that share a device each read it. The one that watched it longest speaks for it.
+        # The launcher's rows have no rank.
         return f"""
             WITH rows AS ({rows}), readers AS (
                 SELECT {run}segment, device, rank FROM rows GROUP BY {run}segment, device, rank
                 QUALIFY row_number() OVER (PARTITION BY {run}segment, device ORDER BY sum(duration_s) DESC, rank) = 1)
-            SELECT rows.* FROM rows JOIN readers USING ({run}segment, device, rank)"""
+            SELECT rows.* FROM rows JOIN readers USING ({run}segment, device)
+            WHERE rows.rank IS NOT DISTINCT FROM readers.rank"""
     if table == "collectives":
         # The Flight Recorder lists them all, and the profiler times a few. Within a step, they pair up in order.
         key = f"{run}segment, rank, step, op, bytes"

@@ -11,9 +11,10 @@ from cofcallbacks.analysis.rows import Rows
 from cofcallbacks.analysis.summary_types import EnergyDevice
 from cofcallbacks.analysis.timing import NO_STEADY_STEPS, NO_STEPS, total
 from cofcallbacks.schema.facts import EnergyFacts
-from cofcallbacks.schema.status import RankStatus
+from cofcallbacks.store.reader import Segment
 
-_KEYS = ("energy_j", "power_w", "j_per_sample", "j_per_token", "j_per_step_estimate", "energy_j_estimate", "co2_g")
+_SHARES = ("j_per_sample", "j_per_token", "j_per_step_estimate", "energy_j_estimate")
+_KEYS = ("energy_j", "power_w", *_SHARES, "co2_g")
 # A GPU's counter moves about ten times a second, so a shorter time would be off by more than a tenth.
 _SHORTEST_S = 1.0
 _DISAGREEMENT = 0.2
@@ -31,7 +32,10 @@ def _between_j(windows: pd.DataFrame, starts_s: ArrayLike, durations_s: ArrayLik
     return np.asarray(np.interp(ends_s, edges_s, totals_j) - np.interp(starts_s, edges_s, totals_j))
 
 
-def _describe(device: str, windows: pd.DataFrame, status: RankStatus | None) -> EnergyDevice:
+def _describe(device: str, windows: pd.DataFrame, segment: Segment) -> EnergyDevice:
+    status = segment.statuses.get(windows["rank"].iloc[0])
+    launchers_s = (launcher.duration_s or 0.0 for launcher in segment.launchers if not segment.ranks)
+    elapsed_s = status.elapsed_s if status else min(launchers_s, default=0.0)
     covered_s = float(windows["duration_s"].sum())
     # A running rank's last window is still open.
     slack_s = 2.0 if status and status.status == "unfinished" else 0.25
@@ -42,7 +46,7 @@ def _describe(device: str, windows: pd.DataFrame, status: RankStatus | None) -> 
         "shared": bool(windows["shared"].iloc[0]),
         "energy_j": float(windows["energy_j"].sum()),
         "covered_s": covered_s,
-        "whole": covered_s >= 0.98 * (status.elapsed_s if status else 0.0) - slack_s,
+        "whole": covered_s >= 0.98 * elapsed_s - slack_s,
     }
     if described["method"] == "counter" and windows["power_integral_j"].notna().all():
         integral_j = float(windows["power_integral_j"].sum())
@@ -82,10 +86,24 @@ def _add_shares(rows: Rows, figures: Figures, by_device: list[pd.DataFrame]) -> 
         figures.put(f"j_per_{count}", float(counted_j / counted) if counted else None, reason)
 
 
+def _said(rows: Rows) -> tuple[set[str], dict[str, str]]:
+    """The devices that the total must cover, and the reasons for what lacks: the ranks', or else the launcher's."""
+    segment = rows.segment
+    if segment.ranks or not (launcher := segment.launcher):
+        wanted = {name for facts in rows.facts(EnergyFacts).values() for name in facts.devices}
+        return wanted, {
+            key: why for status in reversed(segment.statuses.values()) for key, why in status.unmeasured.items()
+        }
+    if "energy" not in launcher.providers:
+        return set(), {"energy": "energy was not among the providers"}
+    if len(segment.launchers) > 1:
+        return set(), {"energy": "several launchers ran the command, and only the first one's host was read"}
+    return set(launcher.energy_devices), launcher.unmeasured
+
+
 def add_energy(rows: Rows, gaps: Gaps, figures: Figures) -> None:
-    statuses = rows.segment.statuses
     by_device = {str(device): windows for device, windows in rows.table("energy").groupby("device")}
-    described = [_describe(device, w, statuses.get(w["rank"].iloc[0])) for device, w in by_device.items()]
+    described = [_describe(device, w, rows.segment) for device, w in by_device.items()]
     devices = [device for device in described if device["kind"] != "dram"]
     dram = [device for device in described if device["kind"] == "dram"]
     figures.values["energy_devices"] = devices
@@ -94,10 +112,9 @@ def add_energy(rows: Rows, gaps: Gaps, figures: Figures) -> None:
         dram_j = None
     figures.put("dram_energy_j", dram_j, "no DRAM sensor was read throughout")
 
-    by_rank = rows.facts(EnergyFacts).values()
-    wanted = {name for facts in by_rank for name in facts.devices}
+    wanted, reasons = _said(rows)
     partial = sorted(wanted - {device["device"] for device in described if device["whole"]})
-    reason = rows.unmeasured("energy")
+    reason = reasons.get("energy")
     if not reason and not wanted:
         reason = rows.absent("CofEnergy")
     if not reason and (rows.segment.missing_ranks or "energy" in gaps.tables or figures["wall_s"] is None):
@@ -105,7 +122,7 @@ def add_energy(rows: Rows, gaps: Gaps, figures: Figures) -> None:
     if not reason and figures["wall_s"] < _SHORTEST_S:
         reason = "the run took under a second, too short for the sensors"
     if not reason and partial:
-        why = rows.unmeasured(f"energy.{partial[0]}") or "its sensor was not read throughout"
+        why = reasons.get(f"energy.{partial[0]}") or "its sensor was not read throughout"
         reason = f"{partial[0]} is measured only in part: {why}"
     if reason:
         figures.lack(reason, *_KEYS)
@@ -113,10 +130,14 @@ def add_energy(rows: Rows, gaps: Gaps, figures: Figures) -> None:
     energy_j = sum(device["energy_j"] for device in devices)
     figures.values["energy_j"] = energy_j
     figures.values["power_w"] = sum(device["energy_j"] / device["covered_s"] for device in devices)
+    if not rows.segment.ranks:
+        figures.lack(NO_STEPS, *_SHARES)
+        figures.lack(rows.absent("CofEnergy"), "co2_g")
+        return
     if gaps.in_time:
-        figures.lack(INCOMPLETE, "j_per_sample", "j_per_token", "j_per_step_estimate", "energy_j_estimate")
+        figures.lack(INCOMPLETE, *_SHARES)
     else:
         _add_shares(rows, figures, [by_device[device["device"]] for device in devices])
-    intensity = next(iter(by_rank)).carbon_g_per_kwh
+    intensity = next(iter(rows.facts(EnergyFacts).values())).carbon_g_per_kwh
     co2_g = None if intensity is None else energy_j / _J_PER_KWH * intensity
     figures.put("co2_g", co2_g, "pass CofEnergy(carbon_g_per_kwh=...)")

@@ -42,7 +42,20 @@ def spare_gpu(memory: Memory) -> dict[str, float]:
     }
 
 
+def _add_launchers_peak(rows: Rows, figures: Figures) -> None:
+    launchers = rows.segment.launchers
+    figures.lack(rows.absent("CofMem"), "memory")
+    if unknown := next((launcher for launcher in launchers if launcher.peak_memory_bytes is None), None):
+        absent = rows.absent("CofMem") if "mem" in unknown.providers else "mem was not among the providers"
+        figures.lack(unknown.unmeasured.get("memory", absent), "peak_memory_bytes", "memory")
+    else:
+        figures.values["peak_memory_bytes"] = max(launcher.peak_memory_bytes or 0 for launcher in launchers)
+
+
 def add_memory(rows: Rows, figures: Figures, failed_rank: int | None) -> None:
+    if rows.segment.launchers and not rows.segment.ranks:
+        _add_launchers_peak(rows, figures)
+        return
     by_rank = rows.facts(MemoryFacts)
     if not by_rank or (samples := rows.memory).empty:
         absent = "no sample of the memory can be read" if by_rank else rows.absent("CofMem")

@@ -75,7 +75,8 @@ def summarise(rows: Rows, segments: int, with_findings: bool = True) -> Summary:
 
 
 def _launcher(status: LauncherStatus) -> dict[str, Any]:
-    return {name: value for name, value in asdict(status).items() if value or name not in ("unmeasured", "parsed")}
+    optional = ("unmeasured", "parsed", "peak_memory_bytes", "energy_devices")
+    return {name: value for name, value in asdict(status).items() if value or name not in optional}
 
 
 def _further_facts(statuses: list[RankStatus]) -> dict[str, object]:

@@ -1,13 +1,19 @@
 """A command that we started, and the one loop that watches it."""
 
 import contextlib
+import math
 import os
 import signal
 import subprocess
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import IO
 
+from cofcallbacks.devices.host_memory import peak_resident_bytes
+from cofcallbacks.schema import KIB
+
 _TICK_S = 0.25
+# The kernel's counts of a resident size are approximate, so two of the same size may differ.
+_SIZES_DIFFER = 1.1
 
 # Gets a signal that came, or None. It answers with why the watch must end, or None.
 Reaction = Callable[[signal.struct_siginfo | None], str | None]
@@ -25,6 +31,12 @@ class Child:
             command, cwd=cwd, env=env, stdin=stdin, stdout=log, stderr=log, close_fds=log is not None
         )
         self.pid = self._process.pid
+        # The peak resident size of the largest process among it and those that it waited for, once it has ended.
+        # Linux starts that at our own peak, so it is None unless it is clearly higher.
+        self.peak_bytes: int | None = None
+        self._inherited_bytes = math.inf
+        with contextlib.suppress(OSError, LookupError):
+            self._inherited_bytes = _SIZES_DIFFER * peak_resident_bytes()
 
     def watch(self, signals: Collection[int], polls: Sequence[Callable[[], None]], react: Reaction) -> str | None:
         """Call `polls` and `react` at each of the signals, and a few times a second, until it ends or `react` answers.
@@ -56,10 +68,12 @@ class Child:
     def _has_ended(self, options: int = os.WNOHANG) -> bool:
         if self._process.returncode is None:
             try:
-                pid, status, _ = os.wait4(self.pid, options)
+                pid, status, usage = os.wait4(self.pid, options)
             except ChildProcessError:  # Whoever started us had SIGCHLD ignored.
                 self._process.wait()
             else:
                 if pid:
                     self._process.returncode = os.waitstatus_to_exitcode(status)
+                    if usage.ru_maxrss * KIB > self._inherited_bytes:
+                        self.peak_bytes = usage.ru_maxrss * KIB
         return self._process.returncode is not None

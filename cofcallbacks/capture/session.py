@@ -8,22 +8,28 @@ import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec import to_builtins
 
 from cofcallbacks.capture import nsight, valgrind
+from cofcallbacks.capture.child import Child
+from cofcallbacks.capture.host_energy import HostEnergy
 from cofcallbacks.capture.providers import VALGRIND
 from cofcallbacks.capture.raw_files import keep_raw_files
+from cofcallbacks.devices import energy_history
 from cofcallbacks.devices.environment import quick_environment
 from cofcallbacks.errors import give_up, means_oom
 from cofcallbacks.masking import known_secrets, mask_command
 from cofcallbacks.schema import FORMAT
 from cofcallbacks.schema.status import LauncherStatus, Manifest, Status
+from cofcallbacks.schema.tables import EnergyRow
 from cofcallbacks.store import paths
 from cofcallbacks.store.reader import Segment, main_segment
 from cofcallbacks.store.writer import append_rows
 
 _STARTUP = Path(__file__).parent / "startup"
+_FROM_START = "COF_FROM_START"
 _INTERRUPTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
@@ -33,14 +39,30 @@ def _kernel_oom_kills() -> int:
     return next((int(line.split()[1]) for line in lines if line.startswith("oom_kill ")), 0)
 
 
+class Outcome(NamedTuple):
+    segment: int
+    status: LauncherStatus
+    # Of the launchers that share the segment, on several nodes, this one ended first.
+    is_first: bool
+
+
 class Session:
-    def __init__(self, command: Sequence[str], env: Mapping[str, str], providers: Sequence[str], record: Path):
-        self._record = record.absolute()
-        self._record.mkdir(parents=True, exist_ok=True)
+    def __init__(
+        self,
+        command: Sequence[str],
+        env: Mapping[str, str],
+        providers: Sequence[str],
+        record: Path,
+        from_start: bool = False,
+    ) -> None:
+        """`from_start`: each process's first recording reaches back to the start of that process."""
+        # A later run moves the link `latest`.
+        self.record = record.resolve() if record.is_symlink() else record.absolute()
+        self.record.mkdir(parents=True, exist_ok=True)
         self._providers = providers
         self._secrets = known_secrets(command, env)
         self._shown_command = mask_command(command, self._secrets)
-        self._earlier_segment = max(paths.segment_numbers(self._record), default=0)
+        self._earlier_segment = max(paths.segment_numbers(self.record), default=0)
         self._oom_kills = _kernel_oom_kills()
         # Private, and outside the record: raw files hold the command line until they are masked.
         self._staging = Path(tempfile.mkdtemp(prefix="cof-"))
@@ -57,18 +79,31 @@ class Session:
             wrapper = nsight.wrap(self._nsight, self._staging)
         self.command = [*wrapper, *command]
         self.env = {
-            **env,
-            "COF_RUN_DIR": str(self._record),
+            # A sweep may itself run under `cof run`.
+            **{name: value for name, value in env.items() if name not in (_FROM_START, energy_history.VARIABLE)},
+            "COF_RUN_DIR": str(self.record),
             # Inside the command, `nsys` stands for any run under Nsight.
             "COF_PROVIDERS": ",".join(dict.fromkeys([*providers, *(["nsys"] if self._nsight else [])])),
             "PYTHONPATH": os.pathsep.join(filter(None, [str(_STARTUP), env.get("PYTHONPATH")])),
         }
-        self._start_epoch_s, self._start_s = time.time(), time.monotonic()
+        self._histories = Path(tempfile.mkdtemp(prefix="cof-energy-")) if from_start else None
+        if self._histories:
+            self.env |= {_FROM_START: "1", energy_history.VARIABLE: str(self._histories)}
+        self._energy = None
+        # Also without the provider, since a script's own CofEnergy must cover a time line that reaches back.
+        if from_start or "energy" in providers:
+            try:
+                self._energy = HostEnergy(self._histories, env.get("COF_SHARED_HOST") == "1")
+            except RuntimeError as error:  # No thread can be started.
+                give_up("the launcher's energy", error)
+        self._start_epoch_s, self._start_s = time.time(), time.perf_counter()
         self._duration_s: float | None = None
 
     def stop_clock(self) -> None:
         if self._duration_s is None:
-            self._duration_s = time.monotonic() - self._start_s
+            self._duration_s = time.perf_counter() - self._start_s
+        if self._energy:
+            self._energy.stop()
 
     def tick(self, final: bool = False) -> None:
         try:
@@ -79,31 +114,36 @@ class Session:
             give_up("the links provider", error)
 
     def discard(self) -> None:
-        shutil.rmtree(self._staging, ignore_errors=True)
+        self.stop_clock()
+        for folder in filter(None, (self._staging, self._histories)):
+            shutil.rmtree(folder, ignore_errors=True)
 
-    def finish(
-        self, returncode: int, stopped: tuple[Status, str] | None = None, log_tail: str = ""
-    ) -> tuple[int, LauncherStatus]:
-        """Write the launcher's part, and give the number of its segment with it.
+    def finish(self, child: Child, stopped: tuple[Status, str] | None = None, log_tail: str = "") -> Outcome:
+        """Write the launcher's part, once the command has ended.
 
         `stopped`: the status and the reason, where we ended the command ourselves.
         """
+        returncode = child.wait()
         self.stop_clock()
         self.tick(final=True)
         try:
-            segment = main_segment(self._record, after=self._earlier_segment)
+            segment = main_segment(self.record, after=self._earlier_segment)
             status, error = stopped or self._judge(returncode, segment, log_tail)
             number = segment.number if segment else self._new_segment()
             outcome = LauncherStatus(
                 status, returncode, self._duration_s, error, self._shown_command, list(self._providers)
             )
             part = self._claim_part(number)
+            is_first = part.name == paths.LAUNCHER
             self._parse(part, outcome)
+            if not (segment and segment.ranks):
+                self._add_peak(child, stopped is not None, outcome)
+                self._add_energy(part, is_first, outcome)
             keep_raw_files(self._staging, part, self._secrets)
             paths.write_json(part / paths.STATUS, to_builtins(outcome))
         finally:
             self.discard()
-        return number, outcome
+        return Outcome(number, outcome, is_first)
 
     def _judge(self, returncode: int, segment: Segment | None, log_tail: str) -> tuple[Status, str | None]:
         if returncode == 0:
@@ -120,17 +160,36 @@ class Session:
         interrupted = -returncode in _INTERRUPTS or ("interrupted" in said and "failed" not in said)
         return "interrupted" if interrupted else "failed", error
 
+    def _add_peak(self, child: Child, was_stopped: bool, outcome: LauncherStatus) -> None:
+        if "mem" not in self._providers:
+            return
+        if tool := self._valgrind or self._nsight:
+            outcome.unmeasured["memory"] = f"under {tool}, the peak would be the tool's"
+        elif was_stopped:
+            outcome.unmeasured["memory"] = "the command was stopped, and its processes' peaks were lost with them"
+        elif child.peak_bytes is None:
+            outcome.unmeasured["memory"] = "the command stayed too small for its peak to be told from the launcher's"
+        else:
+            outcome.peak_memory_bytes = child.peak_bytes
+
+    def _add_energy(self, part: Path, is_first: bool, outcome: LauncherStatus) -> None:
+        # Two launchers may read the same devices, and their rows would count them twice.
+        if self._energy and "energy" in self._providers and is_first:
+            end_s = self._start_s + (self._duration_s or 0.0)
+            if rows := self._energy.rows(self._start_s, end_s, outcome):
+                append_rows(part, EnergyRow.table, rows)
+
     def _new_segment(self) -> int:
-        number = paths.claim_segment(self._record)
+        number = paths.claim_segment(self.record)
         environment = {**quick_environment(), "command": self._shown_command}
         manifest = Manifest(FORMAT, self._start_epoch_s, stage="command", environment=environment)
-        paths.write_json(paths.segment_dir(self._record, number) / paths.MANIFEST, to_builtins(manifest))
+        paths.write_json(paths.segment_dir(self.record, number) / paths.MANIFEST, to_builtins(manifest))
         return number
 
     def _claim_part(self, number: int) -> Path:
         suffixes = itertools.chain([""], (f"-{count}" for count in itertools.count(2)))
         while True:
-            part = paths.segment_dir(self._record, number) / f"{paths.LAUNCHER}{next(suffixes)}"
+            part = paths.segment_dir(self.record, number) / f"{paths.LAUNCHER}{next(suffixes)}"
             try:
                 part.mkdir()
             except FileExistsError:

@@ -13,13 +13,13 @@ def run(
         ),
     ] = None,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="DIR", help="The record. Default: cof_runs/<time>.")
+        Path | None,
+        typer.Option("--output", "-o", metavar="DIR", help="The record. Default: cof_runs/<time>, also named latest."),
     ] = None,
 ) -> None:
     """Record a command, with no edit to its script."""
     from cofcallbacks.capture.foreground import run_in_foreground
     from cofcallbacks.capture.providers import DEFAULT, parse
-    from cofcallbacks.store.paths import timed_record
 
     chosen = parse(",".join(providers or DEFAULT).split(","))
-    raise typer.Exit(run_in_foreground(command, chosen, output or timed_record()))
+    raise typer.Exit(run_in_foreground(command, chosen, output))

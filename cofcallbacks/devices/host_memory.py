@@ -60,6 +60,13 @@ def host_limit_bytes() -> int:
     return min(limits)
 
 
+def peak_resident_bytes() -> int:
+    if sys.platform != "linux":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # Not ru_maxrss, which on Linux starts at the peak of the process that launched this one.
+    return int(re.findall(r"VmHWM:\s*(\d+)", _STATUS.read_text())[0]) * KIB
+
+
 class HostMemory(Memory):
     def __init__(self) -> None:
         self._heap_bytes = _heap_reader()
@@ -71,10 +78,7 @@ class HostMemory(Memory):
         return MemoryReading(self._heap_bytes() if self._heap_bytes else rss_bytes, rss_bytes, rss_bytes)
 
     def peak_bytes(self) -> int:
-        if sys.platform != "linux":
-            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        # Not ru_maxrss, which on Linux starts at the peak of the process that launched this one.
-        return int(re.findall(r"VmHWM:\s*(\d+)", _STATUS.read_text())[0]) * KIB
+        return peak_resident_bytes()
 
     def reset_peak(self) -> None:
         _STATUS.with_name("clear_refs").write_text("5")

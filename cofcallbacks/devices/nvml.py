@@ -82,6 +82,10 @@ class Gpu:
             "throttle": None if bits is None else ",".join(name for bit, name in _THROTTLE_BITS.items() if bits & bit),
         }
 
+    def pids(self) -> list[int]:
+        """Of the processes that compute on it, as the host numbers them. Empty where the driver does not tell."""
+        return [process.pid for process in self._ask("nvmlDeviceGetComputeRunningProcesses") or ()]
+
     def nvlink_bytes(self) -> tuple[int, int] | None:
         """Sent and received, over all links."""
         fields = self._ask(

@@ -19,6 +19,7 @@ _PARTS = {
     f"{LOGGER}.{RECORD}": "logging to the record's TensorBoard file",
     "device_times": "device times",
     "energy.cpu": "cpu energy",
+    "energy.gpu": "GPU energy",
     "memory.snapshot": "memory snapshot",
     "comm.overflow": "collectives",
 }
@@ -101,6 +102,8 @@ def later_note(summary: Summary) -> str | None:
 
 def no_step_notice(summary: Summary) -> tuple[str, str] | None:
     """A heading and its text, for a recording of a training in which nothing trained."""
+    if summary["stage"] == "command":
+        return "No training step was seen", "The figures are of the command as a whole."
     if summary["stage"] != "fit" or summary["steps"] or not summary["complete"]:
         return None
     heading = "No step was seen so far" if summary["status"] == "unfinished" else "No step was seen"
@@ -179,6 +182,8 @@ def facts(summary: Summary) -> list[tuple[str, str]]:
         lines.append(("generation", generation))
     if summary["memory"]:
         lines += _memory_facts(summary["memory"], summary["peak_memory_bytes"])
+    elif peak_bytes := summary["peak_memory_bytes"]:
+        lines.append(("memory", f"peak resident {size(peak_bytes)}, in the command's largest process"))
     if summary["energy_j"] is not None:
         lines.append(("energy", _energy_fact(summary)))
     if summary["gpu"]:

@@ -78,3 +78,6 @@ class LauncherStatus(Struct):
     unmeasured: dict[str, str] = {}
     # The tools whose output was read, even where it had no row.
     parsed: list[str] = []
+    # Only where no rank recorded: the largest process's peak, and the devices that the energy's total must cover.
+    peak_memory_bytes: int | None = None
+    energy_devices: list[str] = []

@@ -58,6 +58,19 @@ def timed_record() -> Path:
     return Path("cof_runs") / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
 
 
+def link_as_latest(record: Path) -> None:
+    """`latest`, beside the record. Anything of that name but a link is the user's."""
+    link = record.with_name("latest")
+    if link.exists() and not link.is_symlink():
+        return
+    draft = link.with_name(f".{link.name}.{record.name}")
+    draft.symlink_to(record.name, target_is_directory=True)
+    try:
+        draft.replace(link)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
 def write_atomically(path: Path, text: str) -> None:
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:

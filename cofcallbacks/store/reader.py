@@ -29,10 +29,15 @@ class Segment:
     path: Path
     manifest: Manifest | None
     statuses: dict[int, RankStatus]
-    # Written by `cof run` and `cof-sweep`.
-    launcher: LauncherStatus | None
+    # Written by `cof run` and `cof-sweep`. Several where each node or task of a job ran a launcher of its own.
+    launchers: tuple[LauncherStatus, ...]
     # The manifest and the statuses that are there but cannot be read, by their paths within the segment.
     damaged: tuple[str, ...] = ()
+
+    @property
+    def launcher(self) -> LauncherStatus | None:
+        """The one with the worst status."""
+        return max(self.launchers, key=lambda status: STATUSES.index(status.status), default=None)
 
     @property
     def ranks(self) -> int:
@@ -113,8 +118,7 @@ def read_segment(record: Path, number: int) -> Segment:
     parts = _rank_dirs(path).items()
     statuses = {rank: status for rank, part in parts if (status := read(part / paths.STATUS, _rank_status))}
     launchers = [read(part / paths.STATUS, partial(convert, type=LauncherStatus)) for part in _launcher_dirs(path)]
-    launcher = max(filter(None, launchers), key=lambda status: STATUSES.index(status.status), default=None)
-    return Segment(number, path, manifest, statuses, launcher, tuple(damaged))
+    return Segment(number, path, manifest, statuses, tuple(filter(None, launchers)), tuple(damaged))
 
 
 def main_segment(record: Path, after: int = 0) -> Segment | None:

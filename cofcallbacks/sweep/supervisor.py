@@ -116,7 +116,7 @@ def _run(spec: RunSpec, run: Path, task: int, parent: int) -> Result:
         "interrupted": "the sweep was stopped",
     }
     tail = folder.log_tail(log_path, _OOM_SEARCH_LINES, from_byte)
-    number, outcome = session.finish(child.wait(), ("interrupted", reasons[stop]) if stop else None, tail)
+    number, outcome, _ = session.finish(child, ("interrupted", reasons[stop]) if stop else None, tail)
     result: Result = {"exit_code": outcome.exit_code, "duration_s": outcome.duration_s or 0.0, "segment": number}
     result["segments"] = [each for each in paths.segment_numbers(run) if each > earlier]
     segments = read_segments(run, result)

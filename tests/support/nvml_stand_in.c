@@ -7,7 +7,7 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { OK = 0, INVALID = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6, NO_DRIVER = 9 };
+enum { OK = 0, INVALID = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7, NO_DRIVER = 9 };
 
 /* Set by the tests, through ctypes or as NVML_STAND_IN_<name> in a subprocess's environment. */
 int gpus, counter_error, power_error, temperature_error, delay_ms, counter_percent = 100, throttle, clock_mhz = 1980;
@@ -25,6 +25,7 @@ __attribute__((constructor)) static void configure(void) {
     main_thread = pthread_self();
     if (getenv("NVML_STAND_IN_gpus")) gpus = atoi(getenv("NVML_STAND_IN_gpus"));
     if (getenv("NVML_STAND_IN_counter_error")) counter_error = atoi(getenv("NVML_STAND_IN_counter_error"));
+    if (getenv("NVML_STAND_IN_delay_ms")) delay_ms = atoi(getenv("NVML_STAND_IN_delay_ms"));
 }
 
 static double now_s(void) {
@@ -78,6 +79,20 @@ int nvmlDeviceGetTemperature(Device *device, int sensor, unsigned *celsius) { *c
 int nvmlDeviceGetClockInfo(Device *device, int kind, unsigned *mhz) { *mhz = clock_mhz; return OK; }
 int nvmlDeviceGetMaxClockInfo(Device *device, int kind, unsigned *mhz) { *mhz = 1980; return OK; }
 int nvmlDeviceGetCurrentClocksThrottleReasons(Device *device, unsigned long long *bits) { *bits = throttle; return OK; }
+
+typedef struct { unsigned pid; unsigned long long bytes; unsigned instances[2]; } Process;
+
+/* Process 1 always computes on GPU 0. On GPU 1 does the one whose id is in the file `on-gpu-1`. */
+int nvmlDeviceGetComputeRunningProcesses_v3(Device *device, unsigned *count, Process *processes) {
+    unsigned pid = device->index == 0, room = *count;
+    FILE *file = pid ? NULL : fopen("on-gpu-1", "r");
+    if (file && fscanf(file, "%u", &pid) != 1) pid = 0;
+    if (file) fclose(file);
+    *count = pid != 0;
+    if (room < *count) return INSUFFICIENT_SIZE;
+    if (pid) processes->pid = pid;
+    return OK;
+}
 
 typedef struct { unsigned id, scope; long long time, latency; int type, status; unsigned long long value; } Field;
 int nvlink_kib;

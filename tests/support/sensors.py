@@ -2,6 +2,9 @@
 
 import ctypes
 import os
+import threading
+import time
+from contextlib import contextmanager
 from pathlib import Path
 
 DEFAULTS = {
@@ -50,3 +53,19 @@ class Zone:
     def set(self, energy_uj):
         (self.path / "next").write_text(f"{energy_uj}\n")
         (self.path / "next").replace(self.path / "energy_uj")
+
+    @contextmanager
+    def drawing(self, power_w):
+        stop, started_s = threading.Event(), time.monotonic()
+
+        def draw():
+            while not stop.wait(0.01):
+                self.set(int((time.monotonic() - started_s) * power_w * 1e6))
+
+        thread = threading.Thread(target=draw)
+        thread.start()
+        try:
+            yield
+        finally:
+            stop.set()
+            thread.join()
