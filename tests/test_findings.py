@@ -226,3 +226,12 @@ def test_very_short_epochs_want_lasting_workers_and_not_more():
 def test_more_workers_come_with_a_warning_for_an_iterable_dataset():
     loop = Loop(settings={"num_workers": 0, "iterable_dataset": True}).steps(20, data=0.1)
     assert "shards itself by worker" in loop.finish().summary["findings"][0]["advice"]
+
+
+@pytest.mark.parametrize(("later_s", "kinds"), [(0.1, []), (3.0, ["validation"])])
+def test_compiling_in_the_first_validation_is_no_reason_to_validate_less(later_s, kinds):
+    loop = Loop(CofTimer())
+    loop.span("validation", lambda: (loop.clock.sleep(20), loop.timeline.entry.notes.update(compiled=True)))
+    for _ in range(4):
+        loop.steps(20, forward=0.1).span("validation", later_s)
+    assert [finding["kind"] for finding in loop.finish().summary["findings"]] == kinds

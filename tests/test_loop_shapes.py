@@ -214,7 +214,8 @@ def test_two_optimizers_make_one_step_of_each_batch(rig, has_loader, between):
     second, unrelated = Adam(critic.parameters(), rig.plant), Adam(Net(None).parameters(), None)
     with rig.recording:
         for batch in rig.loader(7) if has_loader else [rig.batch] * 7:
-            (rig.net(**batch)["loss"] + critic(**batch)["loss"]).backward()
+            critic(**batch)["loss"].backward()
+            rig.learn(batch)
             second.step()
             if between != "nothing":
                 rig.learn(batch)

@@ -115,7 +115,11 @@ class Rows:
         spans, ranks = self.phase_spans, max(1, len(self.covered_s))
         durations_s = spans["duration_s"].astype(float).fillna(spans["host_duration_s"].astype(float))
         own_s = spans["own_s"].astype(float).fillna(0).clip(upper=durations_s)
-        return spans[["name", "step"]].assign(total_s=(durations_s - own_s) / ranks, own_s=own_s / ranks)
+        return spans[["name", "step"]].assign(
+            total_s=(durations_s - own_s) / ranks,
+            own_s=own_s / ranks,
+            compiled=spans["compiled"].eq(True).fillna(False),
+        )
 
     @cached_property
     def outside_steps(self) -> pd.DataFrame:

@@ -122,7 +122,8 @@ class FlopsProbe(Probe):
         # The count is a dispatch mode, so it is on only while the step computes: never in a loader or a validation.
         if step is None or step.complete or entering in _NOT_COUNTED:
             count.stop()
-            if step is None:  # In a loop, what began as the first step was a validation.
+            # In a loop, what began as the first step may have been a validation.
+            if step is None and self.context.at.steps_done < self._first_step:
                 self._count = type(count)()
         elif entering not in (BACKWARD, OPTIMIZER, OTHER):
             count.start()

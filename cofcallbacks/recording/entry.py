@@ -103,5 +103,6 @@ class Entry:
             row = SpanRow(self.step, "phase", name, round(start_s, 6), duration_s)
             row.host_duration_s = round(host_s, 7) if has_device else None
             row.own_s = round(self.own_s, 6) if self.own_s > _OWN_NOTED_FROM_S and name == self.span else None
+            row.compiled = (name == self.span and "compiled" in self.notes) or None
             yield row
             start_s += host_s

@@ -33,6 +33,7 @@ class SpanRow(Row):
     duration_s: float | None = None
     host_duration_s: float | None = None
     own_s: float | None = None
+    compiled: bool | None = None
 
 
 class MemoryRow(Row):

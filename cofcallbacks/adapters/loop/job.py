@@ -99,7 +99,7 @@ def find_the_rest(job: Job, models: Models, rounds: Rounds) -> dict[str, object]
     classes = {subclass for kind in kinds for subclass in _subclasses(kind)}
     found: list[Any] = [thing for thing in gc.get_referrers(*classes) if issubclass(type(thing), kinds)]
     called = models.called()
-    rounds.expect([thing for thing in found if isinstance(thing, torch.optim.Optimizer)], called)
+    rounds.know(thing for thing in found if isinstance(thing, torch.optim.Optimizer))
     settings: dict[str, object] = {}
     for thing in found:
         if isinstance(thing, _loaded(_FABRICS)) and _is_set_up_by(thing, called):
@@ -115,9 +115,7 @@ def find_the_rest(job: Job, models: Models, rounds: Rounds) -> dict[str, object]
         job.data_ranks = min(job.data_ranks, job.ranks // _ranks_sharing_a_batch(model))
         if deepspeed.is_engine(model):
             settings["zero_stage"] = int(model.zero_optimization_stage())  # type: ignore[operator]
-    return settings | {
-        "model": ", ".join(type(unwrapped(model)).__name__ for model in (models.trained() or called)[:4]) or None
-    }
+    return settings | {"model": models.names()}
 
 
 def _is_set_up_by(fabric: object, models: list[Module]) -> bool:

@@ -44,7 +44,8 @@ class Listener:
         self.adapter: LoopAdapter | None = None
         self._sources, self._folder, self._writer, self._settings = sources, folder, writer, settings
         self._started_s = started_s
-        self._feeds, self.models, self._rounds = Feeds(), Models(), Rounds()
+        self._feeds, self.models = Feeds(), Models()
+        self._rounds = Rounds(self.models.called)
         self._place: tuple[torch.device, tuple[int, int]] | None = None
         self._tentative_until_s = 0.0
         self.is_training = False
@@ -89,7 +90,8 @@ class Listener:
             if error is None:
                 recording.guard(adapter.close)
                 recording.guard(adapter.tally.read_last_metrics)
-            recording.record.add_settings({"optimizer": ", ".join(self._rounds.names) or None})
+            names = {"model": self.models.names(), "optimizer": ", ".join(self._rounds.names) or None}
+            recording.record.add_settings(names)
             recording.close(error)
 
     def hear(self, event: Event, args: tuple[Any, ...], kwargs: dict[str, Any]) -> End | None:

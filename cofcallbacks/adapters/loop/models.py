@@ -16,6 +16,7 @@ class Role:
 
     def __init__(self, called: Module, model: Module) -> None:
         self.called, self.model = weakref.ref(called), weakref.ref(model)
+        self.name = type(model).__name__
         self.is_trained = self.trains_in_eval_mode = self.is_in_steps = self.had_gradients = False
         # The last step in which it ran without learning, as a teacher or a frozen encoder does in every one.
         self.helped_step = -1
@@ -49,8 +50,10 @@ class Models:
     def in_steps(self) -> list[Module]:
         return _alive(role for role in self._all() if role.is_in_steps)
 
-    def trained(self) -> list[Module]:
-        return _alive(role for role in self._all() if role.is_trained)
+    def names(self) -> str | None:
+        """Of the classes of the first few that are trained."""
+        roles = [role for role in self._all() if role.is_trained] or self._all()
+        return ", ".join(list(dict.fromkeys(role.name for role in roles))[:4]) or None
 
     def _all(self) -> list[Role]:
         return list(dict.fromkeys(role for _, role in self._roles.values() if role))

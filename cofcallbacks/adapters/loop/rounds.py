@@ -1,7 +1,7 @@
 """With several optimizers, a step ends when each has had its turn, or when the next batch is fetched."""
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from torch.nn import Module
 
@@ -11,7 +11,8 @@ def _weights(optimizer: object) -> frozenset[int]:
 
 
 class Rounds:
-    def __init__(self) -> None:
+    def __init__(self, called: Callable[[], Iterable[Module]]) -> None:
+        self._called = called
         # Each optimizer with the ids of its weights. A wrapper has those of the optimizer inside it.
         self._known: weakref.WeakKeyDictionary[object, frozenset[int]] = weakref.WeakKeyDictionary()
         self._expected: set[frozenset[int]] = set()
@@ -23,11 +24,8 @@ class Rounds:
     def optimizers(self) -> list[object]:
         return list(self._used)
 
-    def expect(self, optimizers: Iterable[object], models: Iterable[Module]) -> None:
-        """Before the first update. An optimizer of a model that has not run is left over from something else."""
-        running = {id(weights) for model in models for weights in model.parameters()}
+    def know(self, optimizers: Iterable[object]) -> None:
         self._known.update({optimizer: _weights(optimizer) for optimizer in optimizers})
-        self._expected = {weights for weights in self._known.values() if not weights.isdisjoint(running)}
 
     def use(self, optimizers: Iterable[object]) -> None:
         for optimizer in optimizers:
@@ -38,6 +36,9 @@ class Rounds:
 
     def add(self, optimizer: object) -> bool:
         """Whether this update ends the step."""
+        if not self.names:  # An optimizer of a model that has not run is left over from something else.
+            running = {id(weights) for model in self._called() for weights in model.parameters()}
+            self._expected = {weights for weights in self._known.values() if not weights.isdisjoint(running)}
         if (weights := self._known.get(optimizer)) is None:
             weights = self._known[optimizer] = _weights(optimizer)
             if not self.updated:  # A new stage of the training, such as the next fold.

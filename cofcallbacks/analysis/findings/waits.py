@@ -27,9 +27,19 @@ def slow_input(case: Case) -> Finding | None:
     return Finding("input", [Evidence.DATA_WAIT], _input_remedy(case), figures, case.speedup(lost_s))
 
 
+def _compiling_s(case: Case, phase: str) -> float:
+    """What the turns in which torch.compile compiled took beyond the others. Fewer turns would not save it."""
+    spans = case.rows.outside_spans
+    turns = spans[spans["name"] == phase].groupby("step").agg(total_s=("total_s", "sum"), compiled=("compiled", "any"))
+    if not turns["compiled"].any():
+        return 0.0
+    usual_s = 0.0 if turns["compiled"].all() else turns.loc[~turns["compiled"], "total_s"].median()
+    return float((turns.loc[turns["compiled"], "total_s"] - usual_s).clip(lower=0).sum())
+
+
 def _large_share(case: Case, phase: str, share_least: float, remedy: Remedy) -> Finding | None:
     # From the summary, which has the span too that a running or killed rank is in.
-    lost_s = (case.summary["time_s"][phase] or 0.0) - case.outside_steps(phase, "own_s")
+    lost_s = (case.summary["time_s"][phase] or 0.0) - case.outside_steps(phase, "own_s") - _compiling_s(case, phase)
     if phase in case.rows.unseen or lost_s < LOST_LEAST_S or lost_s < share_least * case.wall_s:
         return None
     steps = case.summary["steps"]
