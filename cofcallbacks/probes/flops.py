@@ -75,7 +75,7 @@ class FlopsProbe(Probe):
         if self._flops_per_step == "count":
             from cofcallbacks.probes import flop_count  # It loads dynamo.
 
-            if reason := flop_count.why_not_countable():
+            if reason := job.why_steps_differ or flop_count.why_not_countable():
                 self._lack(f"{reason}; {_GIVE}")
             else:
                 self._count, self.watching = flop_count.FlopCount(), True

@@ -37,6 +37,8 @@ class Job:
     model_flops: Callable[[], ModelFlops] = lambda: None
     # Otherwise `model` and `model_flops` answer only after the first step.
     knows_model_at_once: bool = True
+    # Why the FLOPs that are counted in the first step would not hold for the others.
+    why_steps_differ: str | None = None
     # Where the trainer's loggers stand now.
     axis: Callable[[], int] = int
     # Only numbers and text are kept.
