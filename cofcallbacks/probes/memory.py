@@ -80,9 +80,10 @@ class MemoryProbe(Probe):
         if ended == FORWARD and reading:
             self._note_activations(reading)
         self._forward_from_bytes = reading.ma_bytes if entering == FORWARD and reading else None
-        # The one moment at which all the step's gradients exist, however many micro-batches it has.
-        if ended == OPTIMIZER and self._woken_step < (self._first_step or 0) + FIRST_STEPS:
-            self._note_gradients(always=self._facts.gradients_bytes is None)
+        # All the step's gradients exist as its update begins, which may free them. A closure makes them only then.
+        has_gradients = entering == OPTIMIZER or (ended == OPTIMIZER and not self._facts.gradients_bytes)
+        if has_gradients and self._woken_step < (self._first_step or 0) + FIRST_STEPS:
+            self._note_gradients(always=not self._facts.gradients_bytes)
 
     def most_bytes(self, reading: MemoryReading) -> int:
         """MM, with a reading taken in that was made within a phase."""
@@ -196,11 +197,15 @@ class MemoryProbe(Probe):
         job = self.context.job
         if (always or self.context.cost.allows(SPLIT)) and (model := job.model()) is not None:
             with self.context.cost.timed(SPLIT):
-                self._note_most(memory_split.gradient_bytes(job.tensor_kind, model))
+                self._note_most(memory_split.gradient_bytes(job.tensor_kind, model, job.optimizers()))
 
-    def _note_most(self, sizes: dict[str, int]) -> None:
+    def _note_most(self, sizes: memory_split.Split) -> None:
         for name, size_bytes in sizes.items():
-            setattr(self._facts, name, max(size_bytes, getattr(self._facts, name) or 0))
+            if isinstance(size_bytes, int):
+                setattr(self._facts, name, max(size_bytes, getattr(self._facts, name) or 0))
+                self.context.out.lack(f"memory.{name}", None)
+            elif getattr(self._facts, name) is None:
+                self.context.out.lack(f"memory.{name}", size_bytes)
 
     def _save_snapshot(self) -> None:
         if not self._keeps_history:

@@ -1,9 +1,15 @@
 """How many bytes a model's parameters, gradients and optimizer state take on the training device."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import chain
 
 import torch
+
+from cofcallbacks.errors import Unavailable
+from cofcallbacks.probes import memory_zero
+
+# The bytes of each part, or why they are not known.
+Split = Mapping[str, int | str]
 
 
 def _bytes_on(kind: str, tensors: Iterable[torch.Tensor | None]) -> int:
@@ -22,7 +28,7 @@ def _bytes_on(kind: str, tensors: Iterable[torch.Tensor | None]) -> int:
     return sum(storages.values())
 
 
-def _tensors(state: Any) -> Iterator[torch.Tensor]:
+def _tensors(state: object) -> Iterator[torch.Tensor]:
     if isinstance(state, torch.Tensor):
         yield state
     elif isinstance(state, Mapping | list | tuple):
@@ -30,14 +36,39 @@ def _tensors(state: Any) -> Iterator[torch.Tensor]:
             yield from _tensors(item)
 
 
+def _or_why_not(measure: Callable[[], int]) -> int | str:
+    try:
+        return measure()
+    except Unavailable as reason:
+        return str(reason)
+
+
 @torch.no_grad()
-def state_bytes(kind: str, model: torch.nn.Module, optimizers: Sequence[Any]) -> dict[str, int]:
+def state_bytes(kind: str, model: torch.nn.Module, optimizers: Sequence[object]) -> Split:
+    zero = memory_zero.zero_optimizers(model, optimizers)
+
+    def optimizer_bytes() -> int:
+        states = [*map(memory_zero.state, zero), *(getattr(optimizer, "state", None) for optimizer in optimizers)]
+        if not zero:
+            return _bytes_on(kind, _tensors(states))
+        weights = list(memory_zero.parameters(model, ()))  # In fp32 they may be their own master weights.
+        return _bytes_on(kind, [*weights, *_tensors(states)]) - _bytes_on(kind, weights)
+
     return {
-        "parameters_bytes": _bytes_on(kind, model.parameters()),
-        "optimizer_bytes": _bytes_on(kind, _tensors([getattr(optimizer, "state", None) for optimizer in optimizers])),
+        "parameters_bytes": _or_why_not(lambda: _bytes_on(kind, memory_zero.parameters(model, zero))),
+        "optimizer_bytes": _or_why_not(optimizer_bytes),
     }
 
 
 @torch.no_grad()
-def gradient_bytes(kind: str, model: torch.nn.Module) -> dict[str, int]:
-    return {"gradients_bytes": _bytes_on(kind, (weights.grad for weights in model.parameters() if weights.is_leaf))}
+def gradient_bytes(kind: str, model: torch.nn.Module, optimizers: Sequence[object] = ()) -> Split:
+    zero = memory_zero.zero_optimizers(model, optimizers)
+
+    def measure() -> int:
+        own = (weights.grad for weights in model.parameters() if weights.is_leaf)
+        size_bytes = _bytes_on(kind, chain(own, _tensors([*map(memory_zero.gradients, zero)])))
+        if zero and not size_bytes:
+            raise Unavailable("DeepSpeed held no gradients when they were looked for")
+        return size_bytes
+
+    return {"gradients_bytes": _or_why_not(measure)}
