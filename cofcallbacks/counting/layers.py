@@ -33,8 +33,24 @@ def _weights(module: Any) -> int | None:
 
 
 def _is_trained(module: nn.Module) -> bool:
-    weight: Any = getattr(module, "weight", None)
-    return bool(getattr(weight, "requires_grad", False))
+    return bool(getattr(getattr(module, "weight", None), "requires_grad", False))
+
+
+def _asks_for_a_gradient(module: nn.Module) -> bool:
+    """For gradient checkpointing, transformers and peft hook a frozen embedding, so that backward reaches it."""
+    names = (getattr(hook, "__name__", "") for hook in module._forward_hooks.values())
+    return any(name.startswith("make_inputs_require_grad") for name in names)
+
+
+def _idle_layers(model: nn.Module) -> set[nn.Module]:
+    """Of the adapters that are loaded and not active, such as a reference copy."""
+    idle: set[nn.Module] = set()
+    for module in model.modules():
+        for holder in ("lora_A", "lora_B", "modules_to_save"):
+            if isinstance(by_adapter := getattr(module, holder, None), nn.ModuleDict):
+                active = getattr(module, "active_adapters", by_adapter)
+                idle.update(part for name, each in by_adapter.items() if name not in active for part in each.modules())
+    return idle
 
 
 def _why_unknown(model: Any) -> str | None:
@@ -71,16 +87,17 @@ def estimate(model: Any) -> Formula | str:
     pooled = (*_POOLED, "classifier") if classifies else _POOLED
 
     # Modules are listed in about the order in which they run. Backward goes no further than the first trained one.
-    per_token, attention_passes, has_gradient = 0, 0, False
+    per_token, attention_passes, has_gradient, idle = 0, 0, False, _idle_layers(model)
     for name, module in model.named_modules():
         path = name.split(".")
-        if "original_module" in path or any(part in path for part in pooled):  # peft runs a copy instead.
+        # peft runs a copy instead of the original module.
+        if module in idle or "original_module" in path or any(part in path for part in pooled):
             continue
         if module in blocks:
             attention_passes += 3 if has_gradient or any(map(_is_trained, module.modules())) else 1
         is_trained = _is_trained(module)
         per_token += 2 * (_weights(module) or 0) * (1 + has_gradient + is_trained)
-        has_gradient |= is_trained
+        has_gradient |= is_trained or _asks_for_a_gradient(module)
 
     head = getattr(config, "head_dim", None) or width // heads
     kernel = str(getattr(config, "_attn_implementation", None) or "eager")
