@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
+from cofcallbacks.adapters.deepspeed import engine_settings
 from cofcallbacks.adapters.hf import work as hf_work
 from cofcallbacks.devices.choice import device_for, gpus_of
 from cofcallbacks.recording.job import Job
@@ -36,7 +37,7 @@ _SETTINGS = (
 )
 
 
-def _is_integration(callback: Any) -> bool:
+def _is_integration(callback: object) -> bool:
     """Other callbacks' on_log may count on finding a loss in the logs."""
     bases = type(callback).__mro__
     return any(base.__module__.startswith("transformers.integrations") and "on_log" in vars(base) for base in bases)
@@ -50,7 +51,7 @@ def _to_tensorboard(callback: Any, stage: str, scalars: Scalars, axis: int) -> N
             writer.flush()
 
 
-def _to_integration(callback: Any, trainer_ref: Any, scalars: Scalars, axis: int) -> None:
+def _to_integration(callback: Any, trainer_ref: "weakref.ref[Any]", scalars: Scalars, axis: int) -> None:
     # Not through the handler, whose on_log would clear `should_log` and so drop the user's loss.
     if trainer := trainer_ref():
         callback.on_log(trainer.args, trainer.state, copy.copy(trainer.control), model=trainer.model, logs=scalars)
@@ -92,6 +93,7 @@ def describe_job(trainer: Any, stage: str) -> Job:
         model=lambda: getattr(ref(), "model", None),
         optimizers=lambda: [getattr(ref(), "optimizer", None)],
         model_flops=lambda: hf_work.model_flops(ref()),
+        why_steps_differ=hf_work.why_steps_differ(trainer),
         axis=lambda: trainer.state.global_step if (trainer := ref()) else 0,
         named_values=lambda: vars(args),
         settings={
@@ -99,5 +101,6 @@ def describe_job(trainer: Any, stage: str) -> Job:
             "per_device_train_batch_size": batch_size // max(1, args.n_gpu),
             "iterable_dataset": isinstance(trainer.train_dataset, IterableDataset),
             **settings,
+            **engine_settings(getattr(trainer, "model_wrapped", None)),
         },
     )

@@ -1,4 +1,4 @@
-"""Every use of transformers' private parts. tests/test_private_apis.py fails when one moves.
+"""Every use of the private parts of transformers, and of what its Trainer runs with. A test fails when one moves.
 
 Hooks are never given the Trainer, and none marks the start of a stand-alone evaluation. Both are on the call stack.
 """
@@ -14,6 +14,11 @@ from cofcallbacks.errors import Unavailable
 SAVE_CHECKPOINT = "_save_checkpoint"
 # An error that leaves one of these ends the training. The first holds a whole epoch, and is new in transformers 5.3.
 LOOPS = ("_run_epoch", "_maybe_log_save_evaluate")
+# In TRL's GRPO, RLOO and distillation trainers.
+TRL_GENERATE, TRL_REWARD, TRL_VLLM = "_generate", "_calculate_rewards", "vllm_generation"
+TRL_COMPLETIONS = "_buffered_inputs"
+# DeepSpeed's loader for sequence parallelism: its class, the loader inside it, that one's iterator, and what reads it.
+ULYSSES, ULYSSES_LOADER, ULYSSES_SOURCE, ULYSSES_REFILL = "UlyssesSPDataLoaderAdapter", "dl", "iter", "refill"
 _RECORDS = ("*/_cof/*", "cof_runs/*", "*/cof_runs/*", "cof_sweeps/*", "*/cof_sweeps/*")
 _ENTRIES = ("train", "evaluate", "predict")
 
@@ -37,8 +42,22 @@ def calling_trainer() -> Any:
     raise Unavailable("the hooks were not called by a transformers Trainer")
 
 
-def is_training(trainer: Any) -> bool:
+def is_training(trainer: object) -> bool:
     return any(frame.f_code.co_name == "train" and frame.f_locals["self"] is trainer for frame in _trainer_frames())
+
+
+def runs_the_usual_loop(trainer: object) -> bool:
+    """False under a `train` that calls the hooks from a loop of its own, as TRL's PPO did."""
+    frames = (frame for frame in _trainer_frames() if frame.f_locals["self"] is trainer)
+    return any(frame.f_globals["__name__"] == "transformers.trainer" for frame in frames)
+
+
+def trl_has(trainer: object, name: str) -> bool:
+    return hasattr(trainer, name) and any(base.__module__.startswith("trl.") for base in type(trainer).__mro__)
+
+
+def is_ulysses(loader: object) -> bool:
+    return type(loader).__name__ == ULYSSES
 
 
 def ended_call(error: BaseException) -> tuple[Any, str] | None:

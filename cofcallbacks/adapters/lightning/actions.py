@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from cofcallbacks.patching import Patches
+from cofcallbacks.patching import Method, Patches
 
 Handler = Callable[[], None]
 
@@ -29,7 +29,7 @@ class _Action:
                 self._actions.on_fault(own_error)
         return self._name
 
-    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if self.on_stop:
             try:
                 if error is not None:
@@ -77,7 +77,7 @@ class Actions(dict[str, _Action]):
                 own_stop(action_name)
             self[action_name].__exit__(*sys.exc_info())
 
-        shield: Any = torch.compiler.disable if in_training_step else lambda function: function
+        shield: Callable[..., Method] = torch.compiler.disable if in_training_step else lambda function: function
         patches.replace(profiler, "start", shield(start))
         patches.replace(profiler, "stop", shield(stop))
         if is_idle and not in_training_step:

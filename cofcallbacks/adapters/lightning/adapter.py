@@ -11,6 +11,8 @@ from typing import Any
 import torch
 
 from cofcallbacks.adapters.closing import print_table
+from cofcallbacks.adapters.deepspeed import Engine, is_engine, will_update
+from cofcallbacks.adapters.generation import follow_generation
 from cofcallbacks.adapters.lightning import private
 from cofcallbacks.adapters.lightning.actions import Actions
 from cofcallbacks.adapters.lightning.job import training_settings
@@ -33,8 +35,9 @@ class LightningAdapter:
         self._batch: Counted | None = None
         self._computing = self._updated = self._saw_backward = self._fetches_itself = False
         self._every_batch_is_a_step = False
+        self._engine: Engine | None = None
 
-    def attach(self, callback: Any) -> None:
+    def attach(self, callback: object) -> None:
         """Batches come from around the callback's hook: a subclass that overrides it need not know that."""
         trainer, patches = self._trainer, self.recording.patches
         patches.on_undo(self._listening.undo)
@@ -84,6 +87,8 @@ class LightningAdapter:
         )
         self.recording.record.add_settings(training_settings(trainer))
         self.recording.job.device.include(gpus_of(trainer.lightning_module))
+        self._engine = trainer.strategy.model if is_engine(trainer.strategy.model) else None
+        follow_generation(self.recording, self.recording.patches)
         timeline.idle()
         if not automatic:
             self._watch_manual_optimization()
@@ -114,16 +119,16 @@ class LightningAdapter:
         )
 
     def _watch_manual_optimization(self) -> None:
-        shield: Any = torch.compiler.disable  # The optimizer's hooks run inside training_step too.
+        shield: Callable[..., Method] = torch.compiler.disable  # The optimizer's hooks run inside training_step too.
         self._listening.undo()
         self._actions.listen_to(self._trainer.profiler, self._listening, in_training_step=True)
 
-        def before(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        def before(optimizer: object, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
             # Only a bare optimizer: Lightning's passes a closure, which may hold forward, and has a hook of its own.
             if len(args) == 1 and kwargs.get("closure") is None:
                 self._guard(self._update_began)
 
-        def after(*_: Any) -> None:
+        def after(*_: object) -> None:
             self._guard(self._resume)
 
         for optimizer in self._trainer.optimizers:
@@ -157,12 +162,14 @@ class LightningAdapter:
         self._timeline.enter(BACKWARD)
 
     def _update_began(self) -> None:
+        if self._engine is not None and not will_update(self._engine):
+            return  # Lightning leaves the accumulating to DeepSpeed, and calls its hooks for every micro-batch.
         self._updated = True
         if self._computing and not self._saw_backward:
             self._timeline.entry.merged = True  # The module called loss.backward() itself.
         self._timeline.enter(OPTIMIZER)
 
-    def _unscale(self, unscale: Method, *args: Any, **kwargs: Any) -> Any:
+    def _unscale(self, unscale: Method, *args: object, **kwargs: object) -> object:
         phase = self._timeline.named
         self._guard(self._timeline.enter, OPTIMIZER)
         result = unscale(*args, **kwargs)
@@ -187,13 +194,13 @@ class LightningAdapter:
         if self._timeline.entry.span != name:
             self._timeline.begin_span(name)
 
-    def _save(self, save_checkpoint: Method, *args: Any, **kwargs: Any) -> Any:
+    def _save(self, save_checkpoint: Method, *args: object, **kwargs: object) -> object:
         self._guard(self._timeline.begin_span, CHECKPOINT)
         result = save_checkpoint(*args, **kwargs)
         self._guard(self._timeline.end_span)
         return result
 
-    def _run(self, run_stage: Callable[[], Any]) -> Any:
+    def _run(self, run_stage: Callable[[], object]) -> object:
         try:
             results = run_stage()
         except BaseException as error:

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
+from cofcallbacks.adapters.deepspeed import engine_settings
 from cofcallbacks.adapters.lightning import private
 from cofcallbacks.adapters.lightning import work as lightning_work
 from cofcallbacks.devices.choice import device_for
@@ -24,7 +25,7 @@ _SETTINGS = (
 )
 
 
-def _is_a(instance: Any, class_name: str) -> bool:
+def _is_a(instance: object, class_name: str) -> bool:
     """By name, since each Lightning package has its own classes."""
     return any(base.__name__ == class_name for base in type(instance).__mro__)
 
@@ -81,7 +82,7 @@ def describe_job(trainer: Any, stage: str) -> Job:
     )
 
 
-def training_settings(trainer: Any) -> dict[str, Any]:
+def training_settings(trainer: Any) -> dict[str, object]:
     """The first loader's settings are those that the findings' advice refers to."""
     loader = lightning_work.training_loaders(trainer)[0]
     return {
@@ -89,4 +90,5 @@ def training_settings(trainer: Any) -> dict[str, Any]:
         "iterable_dataset": isinstance(getattr(loader, "dataset", None), IterableDataset),
         **{name: getattr(trainer, name) for name in _SETTINGS},
         "optimizer": ", ".join(type(optimizer).__name__ for optimizer in trainer.optimizers),
+        **engine_settings(trainer.strategy.model),
     }

@@ -1,5 +1,6 @@
 """Every use of Lightning's private parts. tests/test_private_apis.py fails when one moves."""
 
+from collections.abc import Mapping
 from typing import Any
 
 # The Trainer's method around all its loops. A spawned worker that raises gets no `on_exception`.
@@ -19,9 +20,9 @@ def batches_done(trainer: Any) -> int:
     return int(trainer.fit_loop.epoch_loop.total_batch_idx) + 1
 
 
-def last_metrics(trainer: Any) -> Any:
+def last_metrics(trainer: Any) -> Mapping[str, object]:
     """Not `trainer.callback_metrics`, which may compute metrics and so start a collective."""
-    return trainer._logger_connector._callback_metrics
+    return dict(trainer._logger_connector._callback_metrics)
 
 
 def tag_prefix(logger: Any) -> str:

@@ -5,18 +5,19 @@ from collections.abc import Sequence
 from typing import Any
 
 from cofcallbacks.counting.batches import BatchCounter
+from cofcallbacks.counting.formula import ModelFlops
 from cofcallbacks.counting.texts import Conventions
 from cofcallbacks.devices.base import Device
 
 
-def training_loaders(trainer: Any) -> list[Any]:
+def training_loaders(trainer: Any) -> list[object]:
     loaders = trainer.train_dataloader
     if isinstance(loaders, dict):
         return list(loaders.values())
     return list(loaders) if isinstance(loaders, list | tuple) else [loaders]
 
 
-def _setup(trainer: Any) -> tuple[Conventions, Sequence[Any]]:
+def _setup(trainer: Any) -> tuple[Conventions, Sequence[object]]:
     module, known = trainer.lightning_module, Conventions()
     for layer in module.modules():
         attributes = vars(layer)
@@ -29,10 +30,12 @@ def _setup(trainer: Any) -> tuple[Conventions, Sequence[Any]]:
     return known, ()
 
 
-def counter(trainer: Any, device: Device) -> BatchCounter:
+def counter(trainer: object, device: Device) -> BatchCounter:
     return BatchCounter(device, lambda: _setup(trainer))
 
 
-def model_flops(trainer: Any) -> tuple[str, float] | None:
+def model_flops(trainer: Any) -> ModelFlops:
     flops = getattr(trainer.lightning_module, "flops_per_batch", None)  # The attribute that ThroughputMonitor reads.
-    return ("micro_batches", float(flops)) if flops else None
+    if flops:
+        return "micro_batches", float(flops)
+    return "the module has no flops_per_batch, and its training_step may run its layers any number of times"
