@@ -223,7 +223,7 @@ def test_phases_beyond_the_limit_count_in_others_and_none_is_kept_outside_a_reco
         thread = threading.Thread(target=cofphase("elsewhere")(time.sleep), args=(0,))
         thread.start(), thread.join()
     time_s = recording.run.summary["time_s"]
-    assert (time_s["part 31"], time_s["startup"]) == (1, approx(8, abs=0.2))
+    assert (time_s["part 31"], time_s["startup"]) == (1, approx(8))
     assert not {"part 32", "before", "elsewhere"} & time_s.keys()
     assert sum("32 phases" in message for message in caplog.messages) == 1
 

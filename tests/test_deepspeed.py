@@ -17,7 +17,7 @@ pytestmark = [
     pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs DeepSpeed; run .ci/deepspeed"),
 ]
 
-USUAL = ["lightning-2", "lightning-3", "transformers-2", "transformers-3"]
+USUAL = ["lightning-2", "lightning-3", "loop-2", "loop-3", "transformers-2", "transformers-3"]
 CASES = {
     1: USUAL,
     2: [

@@ -54,7 +54,7 @@ class Rig:
         expected = {phase: count if count is None else approx(count * DELAYS[phase]) for phase, count in calls.items()}
         assert {phase: summary["time_s"][phase] for phase in expected} == expected
         assert (summary["steps"], summary["samples"], summary["complete"]) == (steps, samples, True)
-        assert summary["wall_s"] == approx(self.clock() - 1000, abs=0.2)
+        assert summary["wall_s"] == approx(self.clock() - 1000)
         return summary
 
 
@@ -317,7 +317,7 @@ def test_what_comes_before_and_after_the_loop_is_in_no_step(rig):
         rig.clock.sleep(7)
     run = rig.recording.run
     assert run.table("steps")["step_s"].tolist() == approx([0.11] * 3 + [0.107])
-    assert (run.summary["time_s"]["startup"], run.summary["samples"]) == (approx(before_s, abs=0.2), 16)
+    assert (run.summary["time_s"]["startup"], run.summary["samples"]) == (approx(before_s), 16)
     assert run.summary["time_s"]["other"] == approx(7.012)
 
 

@@ -17,7 +17,7 @@ from support.simulated import Clock, Gpu
 from torch.utils.data import DataLoader
 from transformers.generation.utils import GenerationMixin
 
-from cofcallbacks import CofMem, CofTimer, load_run
+from cofcallbacks import CofMem, CofTimer, cofphase, cofrecord, load_run
 from cofcallbacks.adapters.generation import follow_generation
 from cofcallbacks.adapters.hf import private
 
@@ -226,10 +226,10 @@ def test_a_lightning_module_that_generates():
     assert list(run.table("steps")["generated_tokens"]) == [16, 16]
 
 
-def in_a_step(generate, loop=None, **options):
+def in_a_step(generate, loop=None):
     """The row of a step that calls this."""
     loop = loop or Loop(CofTimer())
-    follow_generation(loop.recording, loop.recording.patches, **options)
+    follow_generation(loop.recording, loop.recording.patches)
     loop.step(forward=generate)
     return loop.finish().table("steps").iloc[0]
 
@@ -300,16 +300,35 @@ def test_a_count_on_a_device_is_read_once_the_step_is_done(monkeypatch):
     assert loop.finish().table("steps")["generated_tokens"][0] == 9
 
 
-def test_another_thread_is_left_alone_and_a_loop_is_told_beforehand():
-    model, told = talker(), []
-
-    def generate():
-        thread = threading.Thread(target=model.generate, args=[PROMPTS], kwargs={"max_new_tokens": 1})
+def test_another_thread_is_left_alone():
+    def elsewhere():
+        thread = threading.Thread(target=talker().generate, args=(PROMPTS,), kwargs={"max_new_tokens": 2})
         thread.start()
         thread.join()
-        model.generate(PROMPTS, max_new_tokens=1)
 
-    assert (in_a_step(generate, before=lambda: told.append(1))["generated_tokens"], told) == (2, [1])
+    assert "generation_s" not in in_a_step(elsewhere)
+
+
+@pytest.mark.parametrize("has_loader", [True, False])
+def test_a_plain_loop_generates_for_every_second_step_and_for_its_validation(has_loader):
+    clock, model = Clock(), talker()
+    model.register_forward_pre_hook(lambda *_: clock.sleep(0.01))
+    optimizer, prompts = torch.optim.SGD(model.parameters(), 0.1), torch.ones(8, 3, dtype=torch.long)
+    options = {"min_new_tokens": 5, "max_new_tokens": 5}
+    with cofrecord([CofTimer(device=clock.device())], folder="cof") as recording:
+        for prompt in DataLoader(prompts, 2) if has_loader else prompts.split(2):
+            text = model.eval().generate(prompt, **options)
+            with cofphase("reward"):
+                clock.sleep(0.02)
+            for _ in range(2):
+                model.train()(text, labels=text).loss.backward()
+                optimizer.step()
+        for prompt in DataLoader(prompts, 4):
+            model.eval().generate(prompt, **options)
+    summary = recording.run.summary
+    times_s = [summary["time_s"][phase] for phase in ("generation", "reward", "forward", "validation")]
+    assert (summary["steps"], summary["generated_tokens"], times_s) == (8, 40, approx([0.2, 0.08, 0.08, 0.1]))
+    assert summary["generated_tokens_per_s"] == approx(200)
 
 
 def test_an_error_is_placed_in_generation():

@@ -113,3 +113,21 @@ def test_a_sweep_ranks_the_example_and_its_advice_speaks_of_the_loader():
     assert (slow["framework"], slow["samples"], fast["samples"]) == ("torch", 1024, 1024)
     assert slow["findings"][0]["kind"] == "input"
     assert "`num_workers` is 0" in slow["findings"][0]["advice"]
+
+
+def test_nothing_of_the_scripts_is_kept_alive():
+    """A loader's iterator that only the garbage collector frees waits five seconds for each of its workers."""
+    code = """
+import gc, weakref, torch
+torch.optim.SGD([torch.ones(1)], 0.1)
+gc.disable()
+def train():
+    loader, net = torch.utils.data.DataLoader(torch.ones(8, 1), 2), torch.nn.Linear(1, 1)
+    optimizer, batches = torch.optim.SGD(net.parameters(), 0.1), iter(loader)
+    for batch in batches:
+        (loss := net(batch).sum()).backward()
+        optimizer.step()
+    return [weakref.ref(thing) for thing in (loader, net, optimizer, batches, batch, loss)]
+print([ref() for ref in train()])
+"""
+    assert cof("run", *script(code)).stdout == f"{[None] * 6}\n"

@@ -37,14 +37,14 @@ def is_in_a_step(recording: Recording) -> bool:
 class Generating:
     """Brackets calls that generate. One within another, such as an assistant model's, is part of the outer one."""
 
-    def __init__(self, recording: Recording, before: Callable[[], None] | None = None) -> None:
-        self._recording, self._before = recording, before
+    def __init__(self, recording: Recording) -> None:
+        self._recording = recording
         self._hold: Hold | None = None
 
     def bracket(self, generate: Method, count: Count) -> Method:
         # In a compiled step, dynamo skips our frames and traces `generate` as it would without them.
         shield: Callable[..., Method] = torch.compiler.disable
-        begin, end = shield(self._begin), shield(self._end)
+        begin, end = shield(self.begin), shield(self.end)
 
         def bracketed(*args: object, **kwargs: object) -> object:
             if not begin():
@@ -59,21 +59,19 @@ class Generating:
 
         return functools.wraps(generate)(shield(bracketed, recursive=False))
 
-    def _begin(self) -> bool:
+    def begin(self) -> bool:
         recording = self._recording
         if self._hold or not recording.active or recording.thread != threading.get_ident():
             return False
         if any(hold.phase == REWARD for hold in recording.timeline.holds):  # A judge's text is part of the reward.
             return False
-        if self._before:
-            recording.guard(self._before)
         if not is_in_a_step(recording):
             return False
         self._hold = Hold(GENERATION, is_users=False)
         recording.guard(recording.timeline.hold, self._hold)
         return True
 
-    def _end(self, error: BaseException | None, count: Count | None = None, *call: Any) -> None:
+    def end(self, error: BaseException | None, count: Count | None = None, *call: Any) -> None:
         recording, hold, self._hold = self._recording, self._hold, None
         if error is not None:
             recording.remember_place(error)
@@ -83,9 +81,8 @@ class Generating:
             recording.guard(recording.timeline.release, hold)
 
 
-def _of_rows(
-    names: list[str], args: tuple[object, ...], kwargs: Mapping[str, object], result: object
-) -> Tensor | Uncounted:
+def of_rows(args: tuple[object, ...], kwargs: Mapping[str, object], result: object) -> Tensor | Uncounted:
+    names = inspect.signature(sys.modules[GENERATION_MODULE].GenerationMixin.generate).parameters
     return generated_tokens(args[0], {**dict(zip(names, args, strict=False)), **kwargs}, result)
 
 
@@ -93,18 +90,13 @@ def _of_requests(args: object, kwargs: object, outputs: Mapping[str, Any]) -> in
     return sum(len(output.generated_tokens) for output in outputs.values())
 
 
-def follow_generation(
-    recording: Recording, patches: Patches, before: Callable[[], None] | None = None
-) -> Generating | None:
-    """None, and nothing is patched, while GENERATION_MODULE is not loaded: no model that generates exists then.
-
-    `before` is called, guarded, just before an outermost `generate` on the recording's thread. It may begin a step.
-    """
+def follow_generation(recording: Recording, patches: Patches) -> Generating | None:
+    """None, and nothing is patched, while GENERATION_MODULE is not loaded: no model that generates exists then."""
     mixin = getattr(sys.modules.get(GENERATION_MODULE), "GenerationMixin", None)
     if mixin is None:
         return None
-    generating, names = Generating(recording, before), list(inspect.signature(mixin.generate).parameters)
-    patches.put(mixin, "generate", generating.bracket(mixin.generate, functools.partial(_of_rows, names)))
+    generating = Generating(recording)
+    patches.put(mixin, "generate", generating.bracket(mixin.generate, of_rows))
     if hasattr(mixin, "generate_batch"):  # Continuous batching.
         patches.put(mixin, "generate_batch", generating.bracket(mixin.generate_batch, _of_requests))
     return generating

@@ -36,6 +36,7 @@ def add_generation(rows: Rows, gaps: Gaps, figures: Figures) -> None:
     else:
         uncounted = steps.loc[steps[_COUNT].isna(), "step"].nunique()
         reason = f"{uncounted:,} of the {steps['step'].nunique():,} steps that generated went uncounted"
+        reason += f": {why}" if (why := rows.unmeasured(_COUNT)) else ""
         if "steps" in gaps.tables:
             figures.lack(INCOMPLETE, _COUNT)
         else:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import numbers
 import os
-import time
 from collections.abc import Sequence
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, SupportsFloat, SupportsInt
@@ -73,7 +72,7 @@ class cofrecord:
         from cofcallbacks.adapters.loop.watch import Watch
 
         callbacks = [*self._callbacks, *missing(provided(), self._callbacks)]
-        watch = self._watch = Watch(lambda: callbacks, time.perf_counter(), self._folder, self._writer, self._settings)
+        watch = self._watch = Watch(lambda: callbacks, None, self._folder, self._writer, self._settings)
         watch.begin()
         watch.guard(watch.listener.start_with, self._model)
         self._model = None

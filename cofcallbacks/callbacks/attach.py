@@ -20,7 +20,7 @@ _TRAINER_MODULES = (
 
 
 def missing(wanted: Sequence[CofCallback], present: Sequence[object]) -> list[CofCallback]:
-    return [new for new in wanted if not any(isinstance(callback, type(new)) for callback in present)]
+    return [new for new in wanted if not any(map(new.is_covered_by, present))]
 
 
 class Attacher:

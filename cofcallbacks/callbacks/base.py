@@ -49,6 +49,10 @@ class CofCallback(AnyTrainerCallback):
     def probes(self) -> list[Probe]:
         raise NotImplementedError
 
+    def is_covered_by(self, callback: object) -> bool:
+        """Whether a trainer that has that callback can do without this one."""
+        return isinstance(callback, type(self))
+
     def __getstate__(self) -> dict[str, Any]:
         # Lightning gives each callback its module's `log` and `log_dict`, which would drag the model along.
         of_the_run = ("_lightning", "_recordings", "is_in_a_loop", "log", "log_dict", "on_train_batch_start")

@@ -1,6 +1,9 @@
-"""The callbacks that `cof run` and `cof-sweep` ask for."""
+"""The one list of what `cof run -p` and a sweep can have measured inside the process."""
 
 import os
+import pkgutil
+from collections.abc import Callable
+from functools import partial
 
 from cofcallbacks.callbacks.base import CofCallback
 from cofcallbacks.callbacks.public import CofComm, CofEnergy, CofMem, CofProfiler, CofTimer
@@ -8,36 +11,47 @@ from cofcallbacks.errors import is_disabled
 from cofcallbacks.recording.probe import Probe
 
 
-class CofNvtx(CofCallback):
+class CofProbe(CofCallback):
+    """For a probe without options. It is named, not imported, since `cof list` must not load torch."""
+
+    def __init__(self, path: str) -> None:
+        super().__init__()
+        self.path = path
+
     def probes(self) -> list[Probe]:
-        from cofcallbacks.probes.tools import NvtxProbe
+        return [pkgutil.resolve_name(self.path)()]
 
-        return [NvtxProbe()]
-
-
-class CofCallgrind(CofCallback):
-    def probes(self) -> list[Probe]:
-        from cofcallbacks.probes.tools import CallgrindProbe
-
-        return [CallgrindProbe()]
+    def is_covered_by(self, callback: object) -> bool:
+        return isinstance(callback, CofProbe) and callback.path == self.path
 
 
-_BY_PROVIDER: dict[str, type[CofCallback]] = {
-    "time": CofTimer,
-    "mem": CofMem,
-    "energy": CofEnergy,
-    "profile": CofProfiler,
-    "comm": CofComm,
-    "nsys": CofNvtx,
-    "callgrind-steps": CofCallgrind,
+def _comm() -> CofComm:
+    # Nsight holds the GPU's one tracing interface, so collectives cannot be profiled beside it.
+    return CofComm(durations=False if "nsys" in _wanted() else None)
+
+
+# By name: the callback, and what it gives.
+PROVIDERS: dict[str, tuple[Callable[[], CofCallback], str]] = {
+    "time": (CofTimer, "phases, samples and tokens"),
+    "mem": (CofMem, "MA, MM, MR and their split"),
+    "energy": (CofEnergy, "joules, from NVML and RAPL"),
+    "profile": (CofProfiler, "operators, kernels and a Chrome trace"),
+    "comm": (_comm, "every collective"),
+    "callgrind-steps": (
+        partial(CofProbe, "cofcallbacks.probes.tools:CallgrindProbe"),
+        "instructions and calls by function, from the first step to the last",
+    ),
+    "nsys": (
+        partial(CofProbe, "cofcallbacks.probes.tools:NvtxProbe"),
+        "an Nsight Systems report, with phases as NVTX ranges",
+    ),
 }
 
 
+def _wanted() -> list[str]:
+    return [] if is_disabled() else os.environ.get("COF_PROVIDERS", "").split(",")
+
+
 def provided() -> list[CofCallback]:
-    wanted = [] if is_disabled() else os.environ.get("COF_PROVIDERS", "").split(",")
-    return [
-        # Nsight holds the GPU's one tracing interface, so collectives cannot be profiled beside it.
-        CofComm(durations=False) if name == "comm" and "nsys" in wanted else kind()
-        for name, kind in _BY_PROVIDER.items()
-        if name in wanted
-    ]
+    wanted = _wanted()
+    return [make() for name, (make, _) in PROVIDERS.items() if name in wanted]

@@ -4,6 +4,7 @@ import os
 import shutil
 from collections.abc import Iterable, Sequence
 
+from cofcallbacks.callbacks.provided import PROVIDERS
 from cofcallbacks.capture import nsight
 from cofcallbacks.errors import InputError, Unavailable, suggest
 from cofcallbacks.masking import known_secrets, mask_command
@@ -11,17 +12,11 @@ from cofcallbacks.masking import known_secrets, mask_command
 DEFAULT = ("time", "mem", "energy")
 VALGRIND = ("massif", "callgrind", "callgrind-steps", "cachegrind", "memcheck")
 GIVES = {
-    "time": "phases, samples and tokens",
-    "mem": "MA, MM, MR and their split",
-    "energy": "joules, from NVML and RAPL",
-    "profile": "operators, kernels and a Chrome trace",
-    "comm": "every collective",
-    "links": "bytes on network, InfiniBand and NVLink ports",
-    "nsys": "an Nsight Systems report, with phases as NVTX ranges",
+    **{name: gives for name, (_, gives) in PROVIDERS.items()},
     "nsys-ranges": "the same, only from each cofnsys.start() to its stop()",
+    "links": "bytes on network, InfiniBand and NVLink ports",
     "massif": "the heap over time",
     "callgrind": "instructions and calls by function",
-    "callgrind-steps": "the same, from a trainer's first step to its end",
     "cachegrind": "cache misses by function",
     "memcheck": "invalid accesses and leaks",
 }

@@ -163,6 +163,8 @@ class FlopCount(TorchDispatchMode):
             flops = _grouped_flops(*args)
         elif name in ("aten.linear", "aten.matmul"):  # Whole only under inference_mode.
             flops = 2 * result.numel() * args[0].size(-1)
+        elif name == "aten.addmm_":  # Fused losses add up the head's gradient in place.
+            flops = 2 * result.numel() * args[1].size(-1)
         elif operator in flop_registry and not _VARIABLE_LENGTH.match(name):
             flops = flop_registry[operator](*args, **kwargs, out_val=result)
             # Unfused attention: two of the three lengths in each of its products are the sequence's.

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeVar
 
-from cofcallbacks.errors import Unavailable, log
+from cofcallbacks.errors import Unavailable, is_strict, log
 from cofcallbacks.recording.budget import OwnCost
 from cofcallbacks.recording.job import Job
 from cofcallbacks.recording.probe import Context, Probe
@@ -74,6 +74,9 @@ class ProbeSet:
         try:
             call()
         except Exception as error:
+            if not is_strict() or isinstance(error, Unavailable):
+                # A probe may keep its error, whose traceback would keep the user's frames alive, with all their locals.
+                error.__traceback__ = None
             if probe not in self._probes:
                 return
             self._probes = [other for other in self._probes if other is not probe]

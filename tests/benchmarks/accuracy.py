@@ -1,13 +1,18 @@
-"""Planted delays on the real clock, in real trainers: do they show where they are, and do findings keep their word?"""
+"""Planted delays on the real clock, in real trainers and loops: do they show where they are, and do findings keep their word?"""
 
+import itertools
+import json
 import logging
 import os
+import sys
 import tempfile
 import time
 import warnings
 from contextlib import redirect_stderr, redirect_stdout
 from io import StringIO
 
+from support import loops
+from support.commands import cof, torchrun
 from support.planted import Plant, train
 
 from benchmarks.verdict import Verdict, hardware
@@ -54,6 +59,29 @@ def speedups(verdict, framework):
         verdict.check(f"{framework}: the speed-up for {kind} is off by, %", 100 * abs(error), 10)
 
 
+def loop_phases(verdict, kind, ranks):
+    """An unedited script under `cof run`. On two ranks both have the delays, but only rank 0 need save."""
+    start, sharding = (torchrun(ranks), ["ddp"]) if ranks > 1 else ([sys.executable], [])
+    in_steps_s = {phase: delay_s for phase, delay_s in DELAYS_S.items() if phase != "h2d"} | {"other": 0.01}
+
+    def recorded(delays_s):
+        with tempfile.TemporaryDirectory() as folder:
+            os.chdir(folder)
+            cof("run", "-o", "out", "--", *start, loops.__file__, kind, 30, "weights", json.dumps(delays_s), *sharding)
+            run = load_run("out")
+            spans = run.table("spans").query("rank == 0")
+            turns_s = spans.groupby(["name", "step"])["duration_s"].sum().groupby("name").median()
+            found_s = {phase: spread["p50"] for phase, spread in run.summary["phase_s"].items()}
+            # A validation has two batches, each with a delay in its loader and in its model.
+            found_s |= {"validation": turns_s["validation"] / 4, "checkpoint": turns_s["checkpoint"]}
+            return found_s
+
+    bare_s, planted_s = recorded({}), recorded(in_steps_s | OUTSIDE_S)
+    for phase, delay_s in (in_steps_s | OUTSIDE_S).items():
+        off_s = abs(planted_s[phase] - bare_s[phase] - delay_s)
+        verdict.check(f"{kind} on {ranks}: {phase} is off by, ms", 1e3 * off_s, 50 * delay_s + 1)
+
+
 def main():
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
@@ -62,6 +90,8 @@ def main():
         trained(framework, Plant(time.sleep))  # The first training also pays for imports.
         phases(verdict, framework)
         speedups(verdict, framework)
+    for kind, ranks in itertools.product(loops.KINDS, (1, 2)):
+        loop_phases(verdict, kind, ranks)
     print(hardware())
     verdict.exit()
 

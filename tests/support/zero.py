@@ -4,6 +4,7 @@ Each argument is a case, such as `lightning-3-bf16`. It is trained with our call
 that name, where each rank also leaves what it saw. One process takes several, as the imports are most of the time.
 """
 
+import contextlib
 import importlib
 import json
 import os
@@ -16,7 +17,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 import torch
 from torch.utils.data import DataLoader
 
-from cofcallbacks import CofMem, CofTimer
+from cofcallbacks import CofMem, CofTimer, cofrecord
 from support import planted, texts
 from support.simulated import Clock
 
@@ -153,7 +154,23 @@ def in_lightning(callbacks, plant, stage, variant):
     return trainer.strategy.model
 
 
-TRAINERS = {"transformers": in_transformers, "lightning": in_lightning}
+def in_a_loop(callbacks, plant, stage, variant):
+    import deepspeed
+
+    model, settings = network(plant), config(stage, variant) | {"gradient_accumulation_steps": ACCUMULATED}
+    deepspeed.init_distributed("gloo")
+    with cofrecord(callbacks, folder="cof") if callbacks else contextlib.nullcontext():
+        optimizer = planted.Adam(model.parameters(), plant)
+        engine, _, batches, _ = deepspeed.initialize(
+            model=model, optimizer=optimizer, training_data=rows(), config=settings
+        )
+        for batch in batches:
+            engine.backward(engine(**batch).loss)
+            engine.step()
+    return engine
+
+
+TRAINERS = {"transformers": in_transformers, "lightning": in_lightning, "loop": in_a_loop}
 
 
 def own_weights(engine):

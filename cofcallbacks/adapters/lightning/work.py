@@ -18,12 +18,8 @@ def training_loaders(trainer: Any) -> list[object]:
 
 
 def _setup(trainer: Any) -> tuple[Conventions, Sequence[object]]:
-    module, known = trainer.lightning_module, Conventions()
-    for layer in module.modules():
-        attributes = vars(layer)
-        known = known.with_config(attributes.get("config"))
-        if attributes.get("batch_first") is False:
-            known = known._replace(sequence_first=True)
+    module = trainer.lightning_module
+    known = Conventions().with_model(module)
     for owner in (module, trainer.datamodule):
         with contextlib.suppress(Exception):  # None, or a property of the user's that is not ready.
             known = known.with_tokenizer(owner.tokenizer)

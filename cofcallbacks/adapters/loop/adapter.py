@@ -12,6 +12,7 @@ import torch
 from torch.nn import Module
 
 from cofcallbacks.adapters import deepspeed
+from cofcallbacks.adapters.generation import Generating, of_rows
 from cofcallbacks.adapters.loop import private
 from cofcallbacks.adapters.loop.feeds import Feed, Feeds
 from cofcallbacks.adapters.loop.hooks import End
@@ -105,7 +106,7 @@ class LoopAdapter:
             self._line.work(FORWARD)
             self._saw_call = True
             self._model_calls += 1
-            if self._is_passing or any(hold.is_users for hold in self._line.holds):
+            if self._is_passing or self._line.holds:
                 self._note_helper(role)
             elif role not in self._doubted:
                 self._doubted.append(role)
@@ -174,7 +175,7 @@ class LoopAdapter:
 
         return end
 
-    def engine_update(self, engine: object) -> End | None:
+    def engine_update(self, engine: deepspeed.Engine) -> End | None:
         if not deepspeed.will_update(engine) or not self._begin_update(engine, False):
             return None
         return lambda result, error: None if error else self._end_update(getattr(engine, "optimizer", None) or engine)
@@ -188,9 +189,30 @@ class LoopAdapter:
         self._line.begin_span(CHECKPOINT)
         return lambda result, error: self._line.end_span()
 
-    def generate(self) -> None:
-        if not self._is_validating:
-            self._line.work(FORWARD)
+    def generate(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> End | None:
+        if (role := self._models.role_of(args[0])) is None:
+            return None
+        # A model that generates for the first step does so for the training, in whichever mode and however seldom.
+        role.rolls_out |= not self._line.steps_done
+        is_held_out = not self._fed.trains if self._fed else not (args[0].training or role.rolls_out)
+        if self._is_validating or (is_held_out and self._line.steps_done and not self._line.holds):
+            self._validate()
+            return self._cut
+        self._skip_set_up()
+        self._line.work(FORWARD)
+        self._model_calls, self.has_worked = self._model_calls + 1, True
+        if self._fed and role not in self._doubted:
+            role.had_gradients = False
+            self._doubted.append(role)
+        generating = Generating(self._recording)
+        if not generating.begin():
+            return None
+
+        def end(result: object, error: BaseException | None) -> None:
+            generating.end(error, None if error else of_rows, args, kwargs, result)
+            self._resume()
+
+        return end
 
     def phase(self, name: str) -> None:
         """The script is about to name a phase."""

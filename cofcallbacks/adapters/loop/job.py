@@ -113,8 +113,7 @@ def find_the_rest(job: Job, models: Models, rounds: Rounds) -> dict[str, object]
     for model in called:
         job.device.include(gpus_of(model))
         job.data_ranks = min(job.data_ranks, job.ranks // _ranks_sharing_a_batch(model))
-        if deepspeed.is_engine(model):
-            settings["zero_stage"] = int(model.zero_optimization_stage())  # type: ignore[operator]
+        settings |= deepspeed.engine_settings(model)
     return settings | {"model": models.names()}
 
 

@@ -116,6 +116,8 @@ class Listener:
                 return adapter.scaled_update(args[1] if len(args) > 1 else kwargs["optimizer"])
             case "engine_update":
                 return adapter.engine_update(args[0])
+            case "generate":
+                return adapter.generate(args, kwargs)
             case "checkpoint":
                 return adapter.checkpoint(args)
         return None
@@ -138,7 +140,7 @@ class Listener:
     def _prepare(self, event: Event, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if get_worker_info() or is_tracing() or torch.compiler.is_compiling():
             return
-        if event == "call" and self.models.role_of(args[0]):
+        if event in ("call", "generate") and self.models.role_of(args[0]):
             self.start(args[0])
         elif event in ("backward", "engine_backward"):
             self.start(next(iter(self.models.called()), None))

@@ -17,7 +17,7 @@ class Role:
     def __init__(self, called: Module, model: Module) -> None:
         self.called, self.model = weakref.ref(called), weakref.ref(model)
         self.name = type(model).__name__
-        self.is_trained = self.trains_in_eval_mode = self.is_in_steps = self.had_gradients = False
+        self.is_trained = self.trains_in_eval_mode = self.is_in_steps = self.had_gradients = self.rolls_out = False
         # The last step in which it ran without learning, as a teacher or a frozen encoder does in every one.
         self.helped_step = -1
         # It passed for a validation. If it runs again once so many steps are done, it is a teacher that started late.

@@ -31,6 +31,7 @@ TARGETS: dict[str, dict[str, Event]] = {
     "torch.distributed.checkpoint.state_dict_saver": {"_save_state_dict": "checkpoint"},
     "safetensors.torch": {"serialize_file": "checkpoint"},
     "transformers.modeling_utils": {"PreTrainedModel.save_pretrained": "checkpoint"},
+    "transformers.generation.utils": {"GenerationMixin.generate": "generate"},
     "accelerate.data_loader": {"DataLoaderShard.__iter__": "batches", "DataLoaderDispatcher.__iter__": "batches"},
     "accelerate.accelerator": {
         "Accelerator.clip_grad_norm_": "clip",

@@ -67,7 +67,8 @@ class Watch:
         outer = bystanders[-1] if bystanders else None
         if isinstance(outer, Watch):
             # Under `cof run`, the script has begun a recording of its own.
-            self._started_s = time.perf_counter() - outer._stand_back()
+            earlier_s = outer._stand_back()
+            self._started_s = time.perf_counter() - earlier_s if earlier_s else None
         bystanders.append(self)
         self.guard(self._listen)
 
