@@ -1,4 +1,4 @@
-"""Planted delays on the real clock, in real trainers and loops: do they show where they are, and do findings keep their word?"""
+"""Planted delays on the real clock: do they show where they are, and do findings keep their word?"""
 
 import itertools
 import json
