@@ -2,23 +2,25 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsInt
 
 from torch import Tensor
 
 from cofcallbacks.counting.inputs import other_inputs, summed
 from cofcallbacks.counting.parts import Parts, parts_of
 from cofcallbacks.counting.samples import FIRST, SECOND, SampleCounter
-from cofcallbacks.counting.texts import Conventions, Text, Uncounted
+from cofcallbacks.counting.texts import Conventions, Count, Text, Uncounted
 from cofcallbacks.devices.base import Device
 
 # Samples, tokens, and tokens with their padding. Each is None if unknown, and a tensor while the device computes it.
-Counts = tuple[Any, Any, Any]
+Counts = tuple[SupportsInt | None, SupportsInt | None, int | None]
 # With whether any of them is still on its way from the device.
 Counted = tuple[Counts, bool]
 CountFunction = Callable[[Any], int | Tensor | None]
 # The conventions, and the loaders where nobody calls `expect`. Asked at the first batch, when a trainer has them all.
 Setup = Callable[[], tuple[Conventions, Sequence[Any]]]
+
+_Found = tuple[Count | None, Count | None, int | None]
 
 _NO_COUNTS: Counts = (None, None, None)
 _ARRIVED = (int, type(None))
@@ -73,7 +75,7 @@ class Aside(NamedTuple):
 class _WithPairs:
     """A count with a packed batch's pairs in tow. The time line calls `int` once, when both copies have arrived."""
 
-    def __init__(self, count: Any, pairs: Any, tokens: int, sizes: Sizes) -> None:
+    def __init__(self, count: SupportsInt, pairs: SupportsInt, tokens: int, sizes: Sizes) -> None:
         self._count, self._pairs, self._tokens, self._sizes = count, pairs, tokens, sizes
 
     def __int__(self) -> int:
@@ -155,12 +157,10 @@ class BatchCounter:
         return _NO_COUNTS, False
 
     def _count(self, batch: object, sources: Sequence[Source]) -> Counted:
-        samples, tokens, padded = self._one(batch, *sources[0]) if len(sources) == 1 else self._combined(batch)
-        if self.count_samples:
-            samples = self.count_samples(batch)
-        if self.count_tokens:
-            tokens, padded = self.count_tokens(batch), None  # What the user leaves out need not be padding.
-        samples, tokens = self.read("samples", samples), self.read("tokens", tokens)
+        found = self._one(batch, *sources[0]) if len(sources) == 1 else self._combined(batch)
+        samples = self.read("samples", self.count_samples(batch) if self.count_samples else found[0])
+        tokens = self.read("tokens", self.count_tokens(batch) if self.count_tokens else found[1])
+        padded = None if self.count_tokens else found[2]  # What the user leaves out need not be padding.
         self.sizes.batches += 1
         if isinstance(samples, int):
             self.sizes.samples += samples
@@ -177,7 +177,7 @@ class BatchCounter:
             loaders, self._setup = loaders or own_loaders or [None], None
         self._sources = [self.source_for(loader, self._conventions) for loader in loaders or ()]
 
-    def _combined(self, batch: Any) -> Counts:
+    def _combined(self, batch: object) -> _Found:
         batches = list(batch.values()) if isinstance(batch, Mapping) else batch
         if not isinstance(batches, list | tuple) or len(batches) != len(self._sources):
             return _NOT_ONE_EACH, _NOT_ONE_EACH, None
@@ -185,9 +185,9 @@ class BatchCounter:
         samples, texts = _total([counts[0] for counts in each]), [counts for counts in each if counts[2] is not None]
         if not texts:
             return samples, _NO_TEXT, None
-        return samples, _total([counts[1] for counts in texts]), sum(counts[2] for counts in texts)
+        return samples, _total([counts[1] for counts in texts]), sum(counts[2] or 0 for counts in texts)
 
-    def _one(self, batch: Any, source: SampleCounter, known: Conventions) -> Counts:
+    def _one(self, batch: object, source: SampleCounter, known: Conventions) -> _Found:
         parts = parts_of(batch)
         if self.measures_inputs:
             self._inputs[0].extend(text.ids.numel() for text in parts.texts)
@@ -198,7 +198,7 @@ class BatchCounter:
         samples = graphs if isinstance(graphs, int) else source.count(parts, known.sequence_first)
         return samples, _TOO_MANY if parts.texts else _NO_TEXT, None
 
-    def _of_texts(self, parts: Parts, source: SampleCounter, known: Conventions) -> Counts:
+    def _of_texts(self, parts: Parts, source: SampleCounter, known: Conventions) -> _Found:
         packed = [text for text in parts.texts if text.is_packed()]
         samples: Any = None
         if not packed or not _lie_in_rows(packed[0], source, known):
@@ -235,7 +235,7 @@ class BatchCounter:
         (texts, others), self._inputs, sizes = self._inputs, ([], []), self.sizes
         sizes.texts, sizes.others = summed(sizes.texts, texts), summed(sizes.others, others)
 
-    def _with_pairs(self, samples: Any) -> Any:
+    def _with_pairs(self, samples: SupportsInt | None) -> SupportsInt | None:
         texts, self._packed = self._packed, []
         each = [text.packed_pairs() for text in texts]
         if samples is None or any(pairs is None for pairs in each):
@@ -246,10 +246,10 @@ class BatchCounter:
         carrier = _WithPairs(samples, pairs, sum(text.ids.numel() for text in texts), self.sizes)
         return int(carrier) if isinstance(pairs, int) and isinstance(samples, int) else carrier
 
-    def _read(self, count: Any) -> Any:
+    def _read(self, count: SupportsInt) -> SupportsInt | None:
         return self._device.read_later(count) if isinstance(count, Tensor) and not count.is_cpu else int(count)
 
-    def read(self, name: str, count: Any) -> Any:
+    def read(self, name: str, count: SupportsInt | Uncounted | None) -> SupportsInt | None:
         """An int, a tensor that will hold it once the next event is done, or None with the reason noted."""
         if type(count) is int:
             return count
@@ -257,8 +257,8 @@ class BatchCounter:
             self.why_uncounted.setdefault(name, f"count_{name} gave None for a batch")
             return None
         if not isinstance(count, Uncounted):
-            if (count := self._read(count)) is not None:
-                return count
+            if (read := self._read(count)) is not None:
+                return read
             count = _ELSEWHERE
         if name not in self.why_uncounted:
             self.why_uncounted[name] = f"{count}; pass CofTimer(count_{name}=...)"

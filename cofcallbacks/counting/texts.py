@@ -18,6 +18,9 @@ class Uncounted(str):
     """In place of a count: why there is none."""
 
 
+Count = int | Tensor | Uncounted
+
+
 class Conventions(NamedTuple):
     """What the tokenizer, the collator and the model say about how to read a batch."""
 
@@ -107,7 +110,7 @@ class Text:
         batch = {name: value.T for name, value in turned.items() if value is not None}
         return Text(batch | {"cu_seq_lens_q": self.beside("cu_seq_lens_q")}, _IDS)
 
-    def packed_counts(self, known: Conventions, is_flattened: bool) -> tuple[Any, Any]:
+    def packed_counts(self, known: Conventions, is_flattened: bool) -> tuple[Count, Count]:
         """The sequences and the tokens of a packed text. `is_flattened`: a batch's samples were joined in one row."""
         ids, positions = self.ids, self._like_ids("position_ids")
         if positions is None:
@@ -131,7 +134,7 @@ class Text:
         real = numbers <= last
         return last.sum(), (real if known.only_pads is None else real & (ids != known.only_pads)).count_nonzero()
 
-    def _counts_by_lengths(self, known: Conventions) -> tuple[Any, Any]:
+    def _counts_by_lengths(self, known: Conventions) -> tuple[Count, Count]:
         if (lengths := self._lengths()) is not None:
             shows_padding = self.mask is not None or known.only_pads is not None or known.never_pads
             return lengths.count_nonzero(), self.tokens(known) if shows_padding else lengths.sum()
@@ -153,7 +156,7 @@ class Text:
             return 2 * (positions - positions[:, :1]).sum() + positions.numel()
         return None
 
-    def tokens(self, known: Conventions) -> Any:
+    def tokens(self, known: Conventions) -> Count:
         if self.mask is not None:
             return _real(self.mask).count_nonzero()
         if known.never_pads:
@@ -173,7 +176,7 @@ class Text:
             return inputs
         return labels
 
-    def target_tokens(self, targets: Tensor, known: Conventions) -> Any:
+    def target_tokens(self, targets: Tensor, known: Conventions) -> Count:
         if (mask := self.beside("decoder_attention_mask")) is not None and mask.shape == targets.shape:
             return _real(mask).count_nonzero()
         if targets is not self.beside("labels"):  # T5's decoder starts with the pad token, so that shows nothing.

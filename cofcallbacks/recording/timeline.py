@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from cofcallbacks.counting.batches import Counts
 from cofcallbacks.devices.base import Device
@@ -135,7 +135,7 @@ class Timeline:
             return
         step.micro_batches += is_new
         if not on_device:
-            step.count(*counts)
+            step.count(*cast("tuple[int | None, int | None, int | None]", counts))
         elif step.counts_on_device is None:
             step.counts_on_device = [counts]
         else:

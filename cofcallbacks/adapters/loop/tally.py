@@ -57,7 +57,7 @@ class Tally:
         step.given += tuple(self._ahead)
         self._ahead, self._counts_ahead = [], bool(self._counts_ahead)
 
-    def count(self, counts: Mapping[str, object]) -> None:
+    def count(self, counts: Mapping[str, SupportsInt]) -> None:
         step, counter = self._recording.timeline.step, self._recording.counter
         given = [(name, counter.read(name, count)) for name, count in counts.items()]
         if self._counts_ahead is None:
