@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 from pytest import approx
-from support import loops, planted
+from support import loops, planted, texts
 from support.commands import scalars
 from support.planted import Plant
 from support.simulated import Clock
@@ -29,7 +29,7 @@ def timed(clock, *more, **options):
 
 def hooked_names():
     """All that we could have left behind."""
-    found = {"finders": list(sys.meta_path), "calls": vars(nn.Module)["_compiled_call_impl"]}
+    found = {"finders": list(sys.meta_path), "calls": dict(vars(nn.Module))}
     optimizers = sys.modules["torch.optim.optimizer"]
     found["hooks"] = dict(optimizers._global_optimizer_pre_hooks), dict(optimizers._global_optimizer_post_hooks)
     for name in TARGETS.keys() & sys.modules.keys():
@@ -61,10 +61,12 @@ def test_nothing_of_ours_is_in_the_model_and_all_is_undone():
         net(torch.ones(2)).sum().backward()
         net.zero_grad()
         torch.save(net, saved := io.BytesIO())
-        pickles += [pickle.dumps(copy.deepcopy(net)), saved.getvalue(), pickle.dumps(torch.save)]
+        pickles += [pickle.dumps(copy.deepcopy(net)), saved.getvalue()]
+        imported = torch.save, nn.utils.clip_grad_norm_, nn.utils.clip_grad_value_
         assert (vars(net).keys(), net._compiled_call_impl) == (vars(pickle.loads(bare)).keys(), None)
         assert torch.jit.script(net)(torch.ones(2)).shape == (2,)
     assert hooked_names() == before
+    assert pickle.loads(pickle.dumps(imported)) == imported
     assert not [data for data in pickles if b"cofcallbacks" in data]
 
 
@@ -141,6 +143,86 @@ def test_compiled_code_gets_no_new_graph_break_or_recompile(way, starts_warm):
     summary = load_run("cof").summary
     assert (summary["steps"], summary["samples"]) == (3, 6)
     assert min(summary["time_s"][phase] for phase in ("forward", "backward", "optimizer", "validation")) > 0
+
+
+@pytest.mark.parametrize("has_own_call", [False, True])
+def test_a_model_whose_class_is_defined_after_a_compile_is_seen(has_own_call):
+    clock = Clock()
+    torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
+    with timed(clock) as recording:
+
+        class Late(OwnCall if has_own_call else nn.Module):
+            def forward(self, x):
+                clock.sleep(0.02)
+                return x * self.scale
+
+        net = Late(*(1, 1) * has_own_call)
+        net.scale = nn.Parameter(torch.ones(()))
+        optimizer = torch.optim.SGD(net.parameters(), 0.1)
+        for _ in range(5):
+            net(2).backward()
+            optimizer.step()
+    assert (recording.run.summary["time_s"]["forward"], recording.run.summary["settings"]["model"]) == (
+        approx(0.1),
+        "Late",
+    )
+
+
+def test_each_way_to_save_is_a_checkpoint():
+    import torch.distributed.checkpoint as sharded
+    from safetensors.torch import save_file
+
+    state = {"weights": torch.ones(2)}
+    saves = [
+        lambda: torch.save(state, "zipped.pt"),
+        lambda: torch.save(state, "old.pt", _use_new_zipfile_serialization=False),
+        lambda: save_file(state, "safe.safetensors"),
+        lambda: sharded.save(state, checkpoint_id="sharded", no_dist=True),
+        lambda: pickle.dumps(state),
+    ]
+    with cofrecord([CofTimer()], folder="cof") as recording:
+        loops.train("torch", Plant(actions={"other": lambda call: saves[call - 1]()}), steps=5)
+    assert recording.run.table("spans").query("name == 'checkpoint'")["step"].unique().tolist() == [1, 2, 3, 4]
+
+
+def test_training_on_a_second_thread_is_said_to_be_unseen(caplog):
+    with cofrecord([CofTimer()], folder="cof") as recording:
+        loops.train("torch")
+        thread = threading.Thread(target=loops.train, args=["torch"])
+        thread.start(), thread.join()
+    assert (recording.run.summary["steps"], len(caplog.messages)) == (6, 1)
+    assert "second thread" in recording.run.summary["unmeasured"]["threads"]
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        lambda step, ids: [{"input_ids": ids[:, :4]}],
+        lambda step, ids: [{"input_ids": ids}] * (1 + (step > 2)),
+        lambda step, ids: [{"input_ids": ids, "logits_to_keep": 1}],
+    ],
+    ids=["cropped", "a second pass later", "few logits"],
+)
+def test_the_mfu_is_null_where_the_model_does_not_get_each_batch_whole_and_once(given):
+    net = texts.llama()
+    optimizer = torch.optim.SGD(net.parameters(), 0.1)
+    with cofrecord([CofTimer(peak_flops=1e9)], folder="cof") as recording:
+        for step, batch in enumerate(loops.loader(str, 6)):
+            sum(net(**inputs).logits.sum() for inputs in given(step, batch["input_ids"])).backward()
+            optimizer.step()
+    summary = recording.run.summary
+    assert (summary["mfu"], "flops_per_step" in summary["unmeasured"]["mfu"]) == (None, True)
+
+
+@pytest.mark.parametrize(("sizes", "flops"), [([4] * 6, 2 * 2 * 4 * 8 * 16), ([4, 4, 4, 8, 8, 8], None)])
+def test_flops_are_counted_without_a_loader_while_the_inputs_keep_their_size(sizes, flops):
+    net = nn.Linear(8, 16)
+    optimizer = torch.optim.SGD(net.parameters(), 0.1)
+    with cofrecord([CofTimer(flops_per_step="count", peak_flops=1e9)], folder="cof") as recording:
+        for size in sizes:
+            net(torch.ones(size, 8)).sum().backward()
+            optimizer.step()
+    assert (recording.run.summary["mfu_basis"] or {}).get("flops") == flops
 
 
 def test_an_update_inside_a_graph_ends_the_step_and_has_no_time_of_its_own():
@@ -258,7 +340,7 @@ def test_an_error_is_recorded_where_it_was_raised(phase):
 
 
 def test_a_fault_of_ours_costs_one_warning_and_unhooks_torch(lenient, monkeypatch, caplog):
-    monkeypatch.setattr(LoopAdapter, "updated", lambda *args: 1 / 0)
+    monkeypatch.setattr(LoopAdapter, "update", lambda *args: 1 / 0)
     before, plant = hooked_names(), Plant()
     with cofrecord([CofTimer()], folder="cof") as recording:
         loops.train("torch", plant)

@@ -8,10 +8,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
-from support import loops
+from support import loops, planted
 from support.planted import Adam, Net, Plant
 from support.simulated import Clock, Gpu
 from torch import nn
+from torch.utils.data import DataLoader
 
 from cofcallbacks import CofMem, CofTimer, cofphase, cofrecord
 
@@ -238,6 +239,99 @@ def test_a_critic_is_updated_at_every_batch_and_its_generator_at_every_third(rig
     rig.check(steps=9, samples=36)
 
 
+def test_without_a_loader_an_actor_is_updated_at_every_second_step(rig):
+    actor = Net(rig.plant)
+    second = Adam(actor.parameters(), rig.plant)
+    with rig.recording:
+        for index in range(10):
+            rig.step()
+            if index % 2:
+                (actor(**rig.batch)["loss"] + rig.net(**rig.batch)["loss"]).backward()
+                second.step()
+    rig.check(steps=10, samples=None, data=None)
+    assert rig.recording.run.table("steps")["step_s"].tolist() == approx([0.09, 0.09 + 0.167] * 5)
+
+
+@pytest.mark.parametrize("moves", [False, True])
+def test_skipped_batches_do_not_lend_their_counts_to_later_steps(rig, moves):
+    rows = planted.samples(36)
+    sampler = [range(sum(range(size)), sum(range(size + 1))) for size in range(1, 9)]
+    with rig.recording:
+        for index, batch in enumerate(DataLoader(rows, batch_sampler=[list(each) for each in sampler]), 1):
+            if index not in (1, 2, 5):
+                rig.step({name: tensor.clone() for name, tensor in batch.items()} if moves else batch)
+    assert rig.recording.run.table("steps")["samples"].tolist() == [3, 4, 6, 7, 8]
+
+
+def test_a_batch_that_is_only_looked_at_or_tested_on_is_no_sample(rig):
+    held_out = rig.loader(9, "validation")
+    with rig.recording:
+        next(kept := iter(DataLoader(torch.ones(9, 1), 7)))
+        for index, batch in enumerate(rig.loader(12), 1):
+            rig.step(batch)
+            if index % 4 == 0:
+                with torch.no_grad():
+                    rig.net(**next(iter(held_out)))
+            next(kept) if index == 6 else None
+    summary = rig.recording.run.summary
+    assert (summary["samples"], summary["time_s"]["validation"]) == (48, approx(3 * (0.011 + 0.03)))
+
+
+def test_batches_that_come_again_unseen_make_the_counts_null(rig):
+    with rig.recording:
+        for first, second in zip(rig.loader(8), itertools.cycle(rig.loader(2)), strict=False):
+            (rig.net(**first)["loss"] + rig.net(**second)["loss"]).backward()
+            rig.optimizer.step()
+    assert rig.recording.run.table("steps")["samples"].fillna(-1).tolist() == [8, 8] + [-1] * 6
+
+
+def test_several_updates_on_each_batch_have_no_rate_and_a_true_wait(rig):
+    rig.plant.delays["data"] = 0.2
+    with rig.recording:
+        for batch in rig.loader(20):
+            rig.step(batch), rig.step(batch)
+    summary = rig.recording.run.summary
+    assert (summary["steps"], summary["samples_per_s"]) == (40, None)
+    assert "waits 97.1 ms for data, 52%" in summary["findings"][0]["evidence"]
+
+
+@pytest.mark.parametrize("acts", ["without gradients", "with gradients", "in eval mode"])
+def test_an_environments_step_is_other(rig, acts):
+    one = {name: tensor[:1] for name, tensor in rig.batch.items()}
+    rig.net.plant = lambda phase: rig.plant(phase.replace("validation", "forward"))
+    with rig.recording:
+        for _ in range(6):
+            for _ in range(3):
+                with torch.set_grad_enabled(acts == "with gradients"):
+                    rig.net.train(acts != "in eval mode")(**one)
+                rig.plant("other")
+            rig.net.train()
+            rig.step()
+    rig.check(steps=6, samples=None, data=None)
+
+
+def test_a_count_after_the_update_and_a_validation_is_that_steps(rig):
+    with rig.recording as recording:
+        for step in range(1, 7):
+            for is_last in (False, True):
+                rig.learn()
+                rig.optimizer.step() if is_last else None
+                rig.evaluate(rig.loader(2, "validation")) if is_last and step % 2 else None
+                recording.count(samples=step)
+    assert recording.run.table("steps")["samples"].tolist() == [2, 4, 6, 8, 10, 12]
+
+
+def test_the_split_has_the_weights_that_only_the_optimizer_shows(rig):
+    image = torch.ones(100, requires_grad=True)
+    optimizer = torch.optim.SGD([image], 0.1, momentum=0.9)
+    with rig.recording:
+        for _ in range(5):
+            (image * image).sum().backward()
+            optimizer.step()
+    memory = rig.recording.run.summary["memory"]
+    assert [memory[f"{part}_bytes"] for part in ("parameters", "gradients", "optimizer")] == [400] * 3
+
+
 def test_each_fold_has_its_own_model_and_optimizer(rig):
     kept = []
     with rig.recording:
@@ -275,13 +369,12 @@ def test_scaling_and_clipping_are_the_optimizers_and_a_skipped_update_is_a_step(
     monkeypatch.setattr(torch.linalg, "vector_norm", slowed(torch.linalg.vector_norm))
     scaler = torch.amp.GradScaler("cpu")
     scaler._unscale_grads_ = slowed(scaler._unscale_grads_)
-    clip = clip_grad_norm_ if torch.__version__ >= "2.6" else lambda *args: torch.nn.utils.clip_grad_norm_(*args)
     with rig.recording:
         for index, batch in enumerate(rig.loader(6)):
             scaler.scale(rig.net(**batch)["loss"] * (torch.inf if index == 2 else 1)).backward()
             scaler.unscale_(rig.optimizer)
             rig.plant("other")
-            clip(rig.net.parameters(), 1.0)
+            clip_grad_norm_(rig.net.parameters(), 1.0)
             scaler.step(rig.optimizer)
             scaler.update()
             rig.optimizer.zero_grad()

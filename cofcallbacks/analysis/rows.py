@@ -12,7 +12,7 @@ from cofcallbacks.analysis import database
 from cofcallbacks.analysis.columns import sql_names, tables_of
 from cofcallbacks.analysis.phases import step_phases
 from cofcallbacks.errors import InputError, suggest
-from cofcallbacks.schema import FORMAT, warmup_steps
+from cofcallbacks.schema import DATA, FORMAT, warmup_steps
 from cofcallbacks.schema.status import Manifest, SomeFacts
 from cofcallbacks.schema.tables import TABLES, SqlType
 from cofcallbacks.store.reader import Segment
@@ -21,6 +21,8 @@ _COUNTS = ("micro_batches", "samples", "tokens", "padded_tokens", "generated_tok
 _FLAGS = ("epoch_start", "compiled", "profiled")
 _STEP_COLUMNS = ("step", "start_s", *_COUNTS, "host_step_s", "gc_s", "own_s", *_FLAGS)
 _COUNTED_LEAST = 0.5
+# In a loop, a step without a count has often trained on an earlier step's batch, and so is unlike the counted ones.
+_COUNTED_LEAST_IN_A_LOOP = 0.9
 _LAGS = ("lag_forward_s", "lag_backward_s")
 
 
@@ -153,7 +155,9 @@ class Rows:
         """The steady steps that have the count. None at all where they are too few to stand for the run."""
         steady = self.steady[["rank", "step", "step_s", count]]
         known = steady[count].notna()
-        return steady if known.all() else steady[known & (known.mean() >= _COUNTED_LEAST)]
+        is_a_loop = any(DATA in status.unseen for status in self.segment.statuses.values())
+        least = _COUNTED_LEAST_IN_A_LOOP if is_a_loop else _COUNTED_LEAST
+        return steady if known.all() else steady[known & (known.mean() >= least)]
 
     def counts(self, name: str) -> dict[Any, int]:
         """By rank, how many rows of a table's file can be read. A table that we hold anyway is not read again."""

@@ -18,7 +18,7 @@ from cofcallbacks.patching import Patches
 if TYPE_CHECKING:
     from torch.nn import Module
 
-    from cofcallbacks.adapters.loop.tally import Tally
+    from cofcallbacks.adapters.loop.adapter import LoopAdapter
     from cofcallbacks.adapters.loop.watch import Watch
     from cofcallbacks.analysis.run import Run
 
@@ -103,15 +103,15 @@ class cofrecord:
         given = {name: count for name, count in (("samples", samples), ("tokens", tokens)) if count is not None}
         for name, count in given.items():
             check(name, count, "a number or a tensor of one element", _is_one_number(count))
-        if tally := self._tally():
-            self._watch.guard(tally.count, given)  # type: ignore[union-attr]
+        if self._watch and (adapter := self._adapter()):
+            self._watch.guard(adapter.tally.count, given, adapter.steps.is_passing or adapter.steps.has_backward)
 
     def log(self, **metrics: SupportsFloat) -> None:
         """Keep the latest value of each for the summary, a sweep and the curves. A GPU's is not waited for."""
         for name, value in metrics.items():
             check(name, value, "a number or a tensor of one element", _is_one_number(value))
-        if tally := self._tally():
-            self._watch.guard(tally.log, metrics)  # type: ignore[union-attr]
+        if self._watch and (adapter := self._adapter()):
+            self._watch.guard(adapter.tally.log, metrics)
 
     @property
     def run(self) -> Run | None:
@@ -125,12 +125,12 @@ class cofrecord:
 
         return Run(place.record, place.segment)
 
-    def _tally(self) -> Tally | None:
+    def _adapter(self) -> LoopAdapter | None:
         watch = self._watch
         if watch is None or not watch.is_listening:
             return None
         watch.catch_up()
-        return watch.listener.adapter.tally if watch.listener.adapter else None
+        return watch.listener.adapter
 
 
 def _is_one_number(value: object) -> bool:

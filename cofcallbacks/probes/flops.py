@@ -140,10 +140,12 @@ class FlopsProbe(Probe):
         source = "torch's FLOP counter"
         if count.failure:
             self._lack(f"{count.failure}; {_GIVE}")
-        elif not total or not sizes.batches:
+        elif not total:
             self._lack(f"torch's FLOP counter saw no operator that it knows; {_GIVE}")
         elif count.backward > 8 * count.forward:
             self._lack(f"the forward pass ran on other threads, as in DataParallel, and was not counted; {_GIVE}")
+        elif not sizes.batches and not self.context.job.knows_model_at_once:
+            self._settle(Formula("steps", total, source))  # No loader. The adapter says where steps differ.
         elif not any(sizes.texts + sizes.others):
             self._lack(f"the batches hold no tensor whose size shows that later steps do the same work; {_GIVE}")
         elif sizes.padded_tokens and not any(sizes.others):
@@ -190,6 +192,9 @@ class FlopsProbe(Probe):
     def _update(self) -> None:
         """For the summary, which leaves the warm-up out."""
         self._check_frozen()
+        if self._formula and self._flops_per_step in (None, "count") and (reason := self.context.job.why_steps_differ):
+            self._formula = None
+            self._lack(f"{reason}; {_GIVE}")
         if (formula := self._formula) is None:
             return
         warm_up = warmup_steps(max(0, self.context.at.steps_done - self._first_step + 1))

@@ -82,8 +82,9 @@ class MemoryProbe(Probe):
         self._forward_from_bytes = reading.ma_bytes if entering == FORWARD and reading else None
         # All the step's gradients exist as its update begins, which may free them. A closure makes them only then.
         has_gradients = entering == OPTIMIZER or (ended == OPTIMIZER and not self._facts.gradients_bytes)
-        if has_gradients and self._woken_step < (self._first_step or 0) + FIRST_STEPS:
-            self._note_gradients(always=not self._facts.gradients_bytes)
+        if has_gradients:
+            is_early = self._woken_step < (self._first_step or 0) + FIRST_STEPS
+            self._note_gradients(always=is_early and not self._facts.gradients_bytes)
 
     def most_bytes(self, reading: MemoryReading) -> int:
         """MM, with a reading taken in that was made within a phase."""

@@ -3,6 +3,7 @@
 import gc
 import time
 from collections import defaultdict
+from statistics import fmean
 
 from cofcallbacks.counting.batches import CountFunction
 from cofcallbacks.patching import Patches
@@ -37,7 +38,7 @@ class TimeProbe(Probe):
         self._patches.undo()
 
     def scalars(self, window: Window) -> Scalars:
-        scalars = {f"cof_time/{name}_ms": 1000 * sum(times) / len(times) for name, times in window.spans_s.items()}
+        scalars = {f"cof_time/{name}_ms": 1000 * fmean(times_s.values()) for name, times_s in window.spans_s.items()}
         timed = [step.device_s or step.host_s for step in window.steps if not step.lost]
         if timed:
             totals_s: dict[str, float] = defaultdict(float)

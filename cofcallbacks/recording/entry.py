@@ -35,6 +35,8 @@ class Entry:
     kept_phases: frozenset[str] = frozenset()
     # Called once the device has got to its end, with whether that is certain.
     on_settled: tuple[Callable[[bool], None], ...] = ()
+    # The first part of the same step, which ended with another optimizer's update.
+    earlier: "Entry | None" = None
     own_s: float = 0.0  # The part of the host's time that was our own work.
 
     device_s: dict[str, float] | None = None
@@ -53,6 +55,8 @@ class Entry:
 
     def settle(self) -> None:
         """Take in what the device had still to deliver. Called once all the entry's events are read."""
+        if self.earlier:
+            self._take_in(self.earlier)
         if self.lost:
             self.device_s = self.lag_s = None
         for counts in self.counts_on_device or ():
@@ -68,6 +72,18 @@ class Entry:
             for times_s in (self.host_s, self.device_s):
                 if times_s:
                     times_s[FORWARD_BACKWARD] = times_s.pop(FORWARD, 0.0) + times_s.pop(BACKWARD, 0.0)
+
+    def _take_in(self, earlier: "Entry") -> None:
+        if earlier.earlier:
+            earlier._take_in(earlier.earlier)
+        self.earlier, self.start_s, self.lost = None, earlier.start_s, self.lost or earlier.lost
+        for times_s, more_s in ((self.host_s, earlier.host_s), (self.device_s, earlier.device_s)):
+            if times_s is not None and more_s:
+                times_s |= {phase: times_s.get(phase, 0.0) + time_s for phase, time_s in more_s.items()}
+        self.count(earlier.samples, earlier.tokens, earlier.padded_tokens)
+        self.micro_batches, self.counts_on_device = earlier.micro_batches, earlier.counts_on_device
+        self.given, self.on_settled = earlier.given + self.given, earlier.on_settled + self.on_settled
+        self.notes, self.own_s = earlier.notes | self.notes, earlier.own_s + self.own_s
 
     def _arrived(self, count: SupportsInt | None) -> int | None:
         """Without a finished event, nothing says that a tensor's copy has arrived."""

@@ -37,7 +37,7 @@ class Job:
     model_flops: Callable[[], ModelFlops] = lambda: None
     # Otherwise `model` and `model_flops` answer only after the first step.
     knows_model_at_once: bool = True
-    # Why the FLOPs that are counted in the first step would not hold for the others.
+    # Why the first step's FLOPs do not hold for the others. An adapter may find that out later.
     why_steps_differ: str | None = None
     # Where the trainer's loggers stand now.
     axis: Callable[[], int] = int

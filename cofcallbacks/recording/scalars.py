@@ -24,7 +24,8 @@ class Window:
 
     def __init__(self) -> None:
         self.steps: list[Entry] = []
-        self.spans_s: dict[str, list[float]] = defaultdict(list)
+        # By name and step: one save may be several calls.
+        self.spans_s: dict[str, dict[int, float]] = defaultdict(lambda: defaultdict(float))
         # From the tools placed by hand: sums to spread over the steps, and latest values.
         self.sums: dict[str, float] = defaultdict(float)
         self.latest: Scalars = {}
@@ -34,7 +35,7 @@ class Window:
             for name, time_s in entry.span_times_s(entry.device_s or entry.host_s).items():
                 # A step phase's curve is per step, and a stray span of that name would take its place.
                 if name not in STEP_PHASES:
-                    self.spans_s[name].append(time_s)
+                    self.spans_s[name][entry.step] += time_s
 
     def duration_s(self) -> float:
         return sum(step.duration_s for step in self.steps)

@@ -42,6 +42,9 @@ class Timeline:
         self.holds: list[Hold] = []
         self.steps_done = 0
         self.step: Entry | None = None
+        # A loop shows only later whether its step has ended. The last one then waits here to be delivered.
+        self.holds_steps_back = False
+        self.held_back: Entry | None = None
         # Called at every boundary within a step, and at both ends of a named span. Their cost counts as `other`.
         self.watchers: tuple[Watcher, ...] = ()
         self.span_watchers: tuple[Watcher, ...] = ()
@@ -148,6 +151,23 @@ class Timeline:
             step.axis = axis
             self.steps_done = step.step
 
+    def deliver_last_step(self) -> None:
+        step, self.held_back = self.held_back, None
+        if step is not None:
+            self._close(step)
+
+    def join_last_step(self) -> bool:
+        """The step under way is the rest of the one that was held back, if there is one."""
+        step, last = self.step, self.held_back
+        if step is None or last is None:
+            return False
+        step.earlier, step.step, self.held_back = last, last.step, None
+        return True
+
+    def rename(self, phase: str) -> None:
+        """The time since the last boundary was that phase's."""
+        self.named = self.phase = phase
+
     def begin_span(self, name: str) -> None:
         """Step outside, until `end_span` or the next `work`. Spans nest: a checkpoint interrupts a validation."""
         self._suspended.append((self.entry.span, self.named))
@@ -206,7 +226,7 @@ class Timeline:
             step = self.step
             if step is not None and not step.complete:
                 step.span = OTHER  # Its time has passed, but it is no step.
-            for entry in {step: None, self.entry: None}:
+            for entry in dict.fromkeys((self.held_back, step, self.entry)):
                 if entry is not None:
                     self._close(entry)
             self._run_errands()
@@ -253,7 +273,10 @@ class Timeline:
         step = self.step
         if step is not None and step.complete:
             self.step = None
-            self._close(step)
+            self.deliver_last_step()
+            self.held_back = step
+            if not self.holds_steps_back:
+                self.deliver_last_step()
         if entry is not step:
             self._close(entry)
 

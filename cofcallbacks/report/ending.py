@@ -34,5 +34,5 @@ def ending(record: Path, number: int) -> str:
     out.print()
     print_summary(out, Run(record, number).summary, record, short=True)
     if late:
-        out.print(f"Not yet finished, and so not whole above: rank {', '.join(map(str, late))}.", style="yellow")
+        out.print(f"Without an ending, and so not whole above: rank {', '.join(map(str, late))}.", style="yellow")
     return text.getvalue()

@@ -75,7 +75,7 @@ def _print_failure(out: Console, failure: PlacedFailure) -> None:
 
 def print_summary(out: Console, summary: Summary, record: Path, short: bool = False) -> None:
     for failure in content.failures(summary):
-        _print_failure(out, failure)
+        _print_failure(out, failure._replace(traceback=None) if short else failure)  # Python has just printed it.
     if note := content.later_note(summary):
         out.print(note, style="yellow")
     out.print(plain(f"cofcallbacks: {content.headline(summary)}"), style="bold")

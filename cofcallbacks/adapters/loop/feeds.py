@@ -1,10 +1,12 @@
-"""Which loader each batch came from, and which batches have yet to be trained on."""
+"""Which loader each batch came from, and which of the batches that were fetched a forward pass takes."""
 
 import weakref
 from collections import deque
 
+from torch import Tensor
 from torch.utils.data import IterableDataset
 
+from cofcallbacks.adapters.loop.inputs import Marks
 from cofcallbacks.counting.batches import Aside, BatchCounter, Source
 from cofcallbacks.counting.texts import Conventions
 
@@ -20,10 +22,14 @@ class Feed:
         """`loader` is None for an iterator that was made before we listened."""
         self._loader = None if loader is None else weakref.ref(loader)
         self.iterator: weakref.ref[object] | None = None
-        self.pending: deque[Aside] = deque(maxlen=_PENDING_MOST)
+        self.pending: deque[tuple[Aside, Marks]] = deque(maxlen=_PENDING_MOST)
         # Whether a batch of it has led to a backward pass: ever, and in this pass through it.
         self.trains = self.pass_trains = False
-        self.validates = False
+        self.validates = self.is_exhausted = False
+        # Its batch was pending when another loader's pass began, as after a look at the test data.
+        self.is_stale = False
+        # The last forward pass for which it had a batch ready.
+        self.offered_at = -2
         self._source: tuple[Conventions, Source] | None = None
 
     @property
@@ -38,26 +44,46 @@ class Feed:
         found["batch_size"] = found["batch_size"] or getattr(getattr(loader, "batch_sampler", None), "batch_size", None)
         return found | {"iterable_dataset": isinstance(getattr(loader, "dataset", None), IterableDataset)}
 
-    def count(self, batch: object, counter: BatchCounter, known: Conventions) -> None:
+    def add(self, batch: object, counter: BatchCounter, known: Conventions) -> None:
         if self._source is None or self._source[0] != known:  # The model is known only once it has run.
             self._source = known, counter.source_for(self.loader, known)
-        self.pending.append(counter.count_aside(batch, self._source[1]))
+        self.pending.append((counter.count_aside(batch, self._source[1]), Marks(batch)))
+        self.is_stale = False
+
+    def take(self, inputs: list[Tensor]) -> Aside | None:
+        """Of several, the older ones were fetched ahead or were skipped. None where nothing tells which."""
+        pending = self.pending
+        if len(pending) > 1:
+            places = [place for place, (_, marks) in enumerate(pending) if marks.is_among(inputs)][-1:]
+            places = places or [place for place, (_, marks) in enumerate(pending) if marks.is_like(inputs)]
+            if not places and len({marks.elements for _, marks in pending}) > 1:
+                pending.popleft()
+                return None
+            for _ in range(places[0] if places else 0):
+                pending.popleft()
+        return pending.popleft()[0]
 
 
 class Feeds:
     def __init__(self) -> None:
-        self._by_loader: weakref.WeakKeyDictionary[object, Feed] = weakref.WeakKeyDictionary()
+        # By id, since a loader need not be hashable.
+        self._by_loader: dict[int, Feed] = {}
         self._by_iterator: weakref.WeakKeyDictionary[object, Feed] = weakref.WeakKeyDictionary()
-        # Those that may have batches pending.
+        # Those that have batches pending.
         self.waiting: dict[Feed, None] = {}
+        self._takes = 0
+        self._together: list[Feed] = []
 
     def begin_pass(self, loader: object) -> Feed:
         """A batch that is still pending from a finished pass was only looked at."""
-        feed = self._by_loader.get(loader) or self._by_loader.setdefault(loader, Feed(loader))
-        feed.pass_trains, feed.validates = False, feed.validates and not feed.trains
-        for other in list(self.waiting):
-            if other is feed or (other.iterator is not None and other.iterator() is None and not other.trains):
-                self.drop(other)
+        if (feed := self._by_loader.get(id(loader))) is None or feed.loader is not loader:
+            feed, known = Feed(loader), self._by_loader.items()
+            self._by_loader = {key: other for key, other in known if other.loader is not None} | {id(loader): feed}
+        feed.pass_trains = feed.is_exhausted = False
+        feed.validates = feed.validates and not feed.trains
+        self.drop(feed)
+        for other in self.waiting:
+            other.is_stale = not other.trains
         return feed
 
     def add_iterator(self, iterator: object, feed: Feed) -> None:
@@ -75,12 +101,30 @@ class Feeds:
     def has_training_batch(self) -> bool:
         return any(feed.pass_trains for feed in self.waiting)
 
-    def take(self) -> list[tuple[Feed, Aside]]:
-        """The oldest batch of each loader, as a forward pass begins. A loop that fetches ahead has more."""
-        taken = [(feed, feed.pending.popleft()) for feed in self.waiting if not feed.validates]
-        # One that passed for a validation's counts only where there is no other.
-        taken = taken or [(feed, feed.pending.pop()) for feed in self.waiting]
+    def take(self, inputs: list[Tensor]) -> list[tuple[Feed, Aside | None]]:
+        """A batch of each loader that the forward pass with these inputs trains on."""
+        if not self.waiting:
+            return []
+        self._takes += 1
+        chosen = self._trained_on(inputs) if len(self.waiting) > 1 else list(self.waiting)
+        taken = [(feed, feed.take(inputs)) for feed in chosen]
         for feed in list(self.waiting):
-            if feed.validates or not feed.pending:
+            feed.offered_at = self._takes
+            if feed not in chosen or not feed.pending:
                 self.drop(feed)
-        return taken
+        # itertools.cycle goes on with the batches of a loader that has ended, and we see none of them.
+        ended = [feed for feed in self._together if feed.is_exhausted and feed not in chosen]
+        self._together = [*chosen, *ended] if any(feed in self._together for feed in chosen) or not ended else chosen
+        return [*taken, *((feed, None) for feed in ended if feed in self._together)]
+
+    def _trained_on(self, inputs: list[Tensor]) -> list[Feed]:
+        """A new loader beside the known ones counts once the model gets its batch, or once it comes twice running."""
+        fresh = [feed for feed in self.waiting if not feed.validates]
+        shown = [
+            feed
+            for feed in fresh
+            if feed.trains or feed.offered_at == self._takes - 1 or feed.pending[-1][1].is_among(inputs)
+        ]
+        if any(feed.trains for feed in shown):
+            return shown
+        return [feed for feed in fresh if feed in shown or not feed.is_stale] or fresh or list(self.waiting)[-1:]

@@ -19,7 +19,7 @@ from cofcallbacks.patching import Method, Patches
 from cofcallbacks.probes.torch_private import on_compile
 
 # Told the call's result, or else its error.
-End = Callable[[Any, BaseException | None], None]
+End = Callable[[object, BaseException | None], None]
 # Told an event with the call's arguments. It gives an End where it wants to hear of the call's end.
 Listener = Callable[[Event, tuple[Any, ...], dict[str, Any]], End | None]
 
@@ -28,7 +28,7 @@ Listener = Callable[[Event, tuple[Any, ...], dict[str, Any]], End | None]
 def _tell_around(
     listener: Listener, event: Event, told: tuple[Any, ...], call: Method, /, *args: Any, **kwargs: Any
 ) -> Any:
-    end = unseen_by_dynamo(listener, event, told, kwargs)
+    end = unseen_by_dynamo(listener, event, (*told, *args), kwargs)
     if end is None:
         return call(*args, **kwargs)
     try:
@@ -65,6 +65,7 @@ class Hooks:
         self._listener, self._updated = listener, updated
         self._patches, self._on_classes = Patches(), Patches()
         self._is_clear_of_dynamo = False
+        self._called_classes: set[type] = set()
         # An optimizer that has stepped inside a graph. Dynamo repeats an assignment at each run, but no call.
         self.traced_update: object = None
         self.model_calls = ModelCalls(self._around_model)
@@ -89,16 +90,30 @@ class Hooks:
         self._patches.on_undo(on_compile(self._get_clear_of_dynamo))
 
     def _get_clear_of_dynamo(self, *details: object) -> None:
-        """Not from the start, since it leaves out the classes that are defined later."""
-        if not self._is_clear_of_dynamo:
-            self._is_clear_of_dynamo = True
-            self._on_classes.undo()
-            for kind in dict.fromkeys(private.classes_that_dynamo_never_asks()):
-                with contextlib.suppress(TypeError, AttributeError):  # A class that takes no attribute.
-                    self._on_classes.put(kind, CALL_IN_PLACE, self.model_calls)
+        """Not from the start, since it leaves out a model with its own `__call__` that has yet to be called."""
+        if self._is_clear_of_dynamo:
+            return
+        self._is_clear_of_dynamo = True
+        self._on_classes.undo()
+        for kind in (*private.classes_that_dynamo_never_asks(), *self._called_classes):
+            self._listen_to_class(kind)
+
+        def subclassed(kind: type[Module], /, **options: object) -> None:
+            super(Module, kind).__init_subclass__(**options)
+            self._listen_to_class(kind)
+
+        self._on_classes.put(Module, "__init_subclass__", classmethod(subclassed))
+
+    def _listen_to_class(self, kind: type) -> None:
+        if not any(vars(base).get(CALL_IN_PLACE) is self.model_calls for base in kind.__mro__):
+            with contextlib.suppress(TypeError, AttributeError):  # A class that takes no attribute.
+                self._on_classes.put(kind, CALL_IN_PLACE, self.model_calls)
 
     @never_compiled
     def _around_model(self, module: Module, call: Method) -> Method:
+        if private.is_bare(module):
+            return call
+        self._called_classes.add(type(module))
         return partial(_tell_around, self._listener, "call", (module,), call)
 
     @never_compiled
@@ -119,9 +134,7 @@ class Hooks:
             owner = getattr(module, class_name, None) if class_name else module
             # A version that lacks one has another that marks the same phase.
             if (original := getattr(owner, name, None)) is not None:
-                stand_in = self._stand_in(event, original)
-                stand_in.__module__ = module.__name__  # Where pickle looks it up.
-                self._patches.put(owner, name, stand_in)
+                self._patches.put(owner, name, self._stand_in(event, original))
 
     def _stand_in(self, event: Event, original: Method) -> Method:
         listener = self._listener
@@ -133,6 +146,6 @@ class Hooks:
                 return original(*args, **kwargs)
             if event == "batches":
                 return _tell_around(listener, "iterate", args, lambda: _Batches(original(*args, **kwargs), listener))
-            return _tell_around(listener, event, args, original, *args, **kwargs)
+            return _tell_around(listener, event, (), original, *args, **kwargs)
 
         return told

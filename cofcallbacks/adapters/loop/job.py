@@ -5,10 +5,12 @@ import math
 import sys
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch.nn import Module, ModuleList
 
 from cofcallbacks.adapters import deepspeed
@@ -16,7 +18,6 @@ from cofcallbacks.adapters.lightning.job import sink_of
 from cofcallbacks.adapters.loop import private
 from cofcallbacks.adapters.loop.models import Models
 from cofcallbacks.adapters.loop.private import unwrapped
-from cofcallbacks.adapters.loop.rounds import Rounds
 from cofcallbacks.counting.formula import ModelFlops
 from cofcallbacks.counting.layers import estimate
 from cofcallbacks.devices.choice import device_for, gpus_of, in_use
@@ -46,7 +47,7 @@ def rank_and_ranks() -> tuple[int, int]:
     return (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
 
 
-def describe_job(device: torch.device, folder: str, writer: object, models: Models, rounds: Rounds) -> Job:
+def describe_job(device: torch.device, folder: str, writer: object, models: Models) -> Job:
     rank, ranks = rank_and_ranks()
     return Job(
         framework="torch",
@@ -59,14 +60,27 @@ def describe_job(device: torch.device, folder: str, writer: object, models: Mode
         data_ranks=ranks,
         unseen=_UNSEEN,
         sinks=[] if writer is None else [_writer_sink(writer)],
-        model=lambda: _as_one(models.in_steps()),
-        optimizers=lambda: rounds.optimizers,
+        model=lambda: _as_one(models),
+        optimizers=lambda: list(models.optimizers),
         knows_model_at_once=False,
     )
 
 
-def _as_one(models: list[Module]) -> Module | None:
-    return ModuleList(models) if models else None
+class _Trained(ModuleList):
+    """With the weights that only an optimizer shows, such as those of a model whose parts alone are called."""
+
+    others: Sequence[Tensor] = ()
+
+    def parameters(self, recurse: bool = True) -> Iterator[Any]:
+        return iter({id(weights): weights for weights in chain(super().parameters(recurse), self.others)}.values())
+
+
+def _as_one(models: Models) -> Module | None:
+    trained = _Trained(models.in_steps())
+    if not any(map(deepspeed.is_engine, trained)):  # ZeRO's optimizers hold flat copies.
+        groups = (group for optimizer in models.optimizers for group in getattr(optimizer, "param_groups", ()))
+        trained.others = [weights for group in groups for weights in group["params"]]
+    return trained if len(trained) or trained.others else None
 
 
 def _to_writer(writer: Any, scalars: Scalars, axis: int) -> None:
@@ -89,17 +103,15 @@ def _loaded(names: Sequence[tuple[str, str]]) -> tuple[type, ...]:
     return tuple(kind for module, name in names if (kind := getattr(sys.modules.get(module), name, None)))
 
 
-def find_the_rest(job: Job, models: Models, rounds: Rounds) -> dict[str, object]:
+def find_the_rest(job: Job, models: Models) -> dict[str, object]:
     """Completes the job at the first backward pass, and returns its settings.
 
-    The script made its optimizers, its Fabric and its Accelerator before we listened, so one walk over the process's
-    objects looks for them. It takes about as long as a garbage collection.
+    The script made its Fabric or its Accelerator before we listened. So where their packages are loaded, one walk over
+    the process's objects looks for them. It takes about as long as a garbage collection.
     """
-    kinds = (torch.optim.Optimizer, *_loaded(_FABRICS), *_loaded(_ACCELERATORS))
-    classes = {subclass for kind in kinds for subclass in _subclasses(kind)}
-    found: list[Any] = [thing for thing in gc.get_referrers(*classes) if issubclass(type(thing), kinds)]
-    called = models.called()
-    rounds.know(thing for thing in found if isinstance(thing, torch.optim.Optimizer))
+    kinds, called = (*_loaded(_FABRICS), *_loaded(_ACCELERATORS)), models.called()
+    referrers = gc.get_referrers(*{subclass for kind in kinds for subclass in _subclasses(kind)}) if kinds else []
+    found = [thing for thing in referrers if issubclass(type(thing), kinds)]
     settings: dict[str, object] = {}
     for thing in found:
         if isinstance(thing, _loaded(_FABRICS)) and _is_set_up_by(thing, called):
@@ -145,9 +157,8 @@ def _ranks_sharing_a_batch(model: Module) -> int:
     return sharing
 
 
-def model_flops(models: Models, calls: int, batches: int) -> ModelFlops:
-    """After the first step, which shows whether the loop runs one model once on each batch."""
+def model_flops(models: Models, why_not_one_pass: str | None) -> ModelFlops:
     running = models.in_steps()
-    if len(running) != 1 or calls != batches:
-        return "the loop does not run one model once on each batch"
+    if why_not_one_pass or len(running) != 1:
+        return why_not_one_pass or "the loop runs more than one model"
     return estimate(unwrapped(running[0]))

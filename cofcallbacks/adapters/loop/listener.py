@@ -20,7 +20,6 @@ from cofcallbacks.adapters.loop.adapter import LoopAdapter
 from cofcallbacks.adapters.loop.feeds import Feed, Feeds
 from cofcallbacks.adapters.loop.hooks import End
 from cofcallbacks.adapters.loop.models import Models
-from cofcallbacks.adapters.loop.rounds import Rounds
 from cofcallbacks.adapters.loop.targets import Event
 from cofcallbacks.recording.recording import Recording
 from cofcallbacks.recording.start import Source, probes_of
@@ -45,7 +44,6 @@ class Listener:
         self._sources, self._folder, self._writer, self._settings = sources, folder, writer, settings
         self._started_s = started_s
         self._feeds, self.models = Feeds(), Models()
-        self._rounds = Rounds(self.models.called)
         self._place: tuple[torch.device, tuple[int, int]] | None = None
         self._tentative_until_s = 0.0
         self.is_training = False
@@ -59,14 +57,14 @@ class Listener:
         self._place, now_s = place, time.perf_counter()
         self._started_s = self._started_s or now_s
         self._tentative_until_s = now_s + _TENTATIVE_S
-        job = loop_job.describe_job(place[0], self._folder, self._writer, self.models, self._rounds)
+        job = loop_job.describe_job(place[0], self._folder, self._writer, self.models)
         job.settings = self._settings
         probes = probes_of(self._sources(), job)
         recording = Recording(job, probes, earlier_s=now_s - self._started_s, is_tentative=True)
-        adapter = LoopAdapter(recording, self._feeds, self.models, self._rounds)
+        adapter = LoopAdapter(recording, self._feeds, self.models)
         line = recording.timeline
         job.axis = lambda: line.steps_done
-        job.model_flops = lambda: loop_job.model_flops(self.models, *adapter.first_step_calls_and_batches)
+        job.model_flops = lambda: loop_job.model_flops(self.models, adapter.steps.passes.why_not_one_pass)
         self.recording, self.adapter = recording, adapter
 
     def start_with(self, model: Module | None) -> None:
@@ -90,7 +88,7 @@ class Listener:
             if error is None:
                 recording.guard(adapter.close)
                 recording.guard(adapter.tally.read_last_metrics)
-            names = {"model": self.models.names(), "optimizer": ", ".join(self._rounds.names) or None}
+            names = {"model": self.models.names(), "optimizer": ", ".join(self.models.optimizer_names) or None}
             recording.record.add_settings(names)
             recording.close(error)
 
@@ -103,15 +101,17 @@ class Listener:
             return None
         match event:
             case "call":
-                return adapter.call(args[0])
+                return adapter.call(args[0], args[1:], kwargs)
             case "fetch":
-                return adapter.fetch(self._feeds.of(args[0]))
+                return adapter.fetches.fetch(self._feeds.of(args[0]))
             case "backward" | "engine_backward":
                 return adapter.backward(event == "engine_backward" or private.is_training_backward(kwargs))
             case "update":
                 adapter.update(args[0], _has_closure(args, kwargs))
             case "clip":
                 return adapter.clip()
+            case "clipping":
+                adapter.clip()  # Its end is not seen. The update follows.
             case "scaled_update":
                 return adapter.scaled_update(args[1] if len(args) > 1 else kwargs["optimizer"])
             case "engine_update":
@@ -129,7 +129,7 @@ class Listener:
 
     def _iterate(self, loader: object) -> End:
         feed, adapter = self._feeds.begin_pass(loader), self._listening()
-        return partial(self._iterated, feed, adapter.iterate(feed) if adapter else None)
+        return partial(self._iterated, feed, adapter.fetches.iterate(feed) if adapter else None)
 
     def _iterated(self, feed: Feed, end: End | None, iterator: object, error: BaseException | None) -> None:
         if error is None:
@@ -149,11 +149,11 @@ class Listener:
         if (recording := self.recording) is None or self._listening() is None:
             return
         trains = event == "engine_backward" or (event == "backward" and private.is_training_backward(kwargs))
-        if trains or (event in ("update", "scaled_update") and self.adapter and self.adapter.has_worked):
+        if trains or (event in ("update", "scaled_update") and self.adapter and self.adapter.steps.has_worked):
             self.is_training = True
             recording.begin_training(0)
             with recording.own_phase():
-                recording.record.add_settings(loop_job.find_the_rest(recording.job, self.models, self._rounds))
+                recording.record.add_settings(loop_job.find_the_rest(recording.job, self.models))
                 recording.open()
         elif time.perf_counter() > self._tentative_until_s:
             recording.open()

@@ -1,8 +1,9 @@
-"""The models that a loop calls, and the part that each plays."""
+"""The models and the optimizers that a loop calls, and the part that each model plays."""
 
 import weakref
 from collections.abc import Iterable
 
+from torch import Tensor
 from torch.nn import Module
 
 from cofcallbacks.adapters.loop.private import unwrapped
@@ -17,17 +18,34 @@ class Role:
     def __init__(self, called: Module, model: Module) -> None:
         self.called, self.model = weakref.ref(called), weakref.ref(model)
         self.name = type(model).__name__
-        self.is_trained = self.trains_in_eval_mode = self.is_in_steps = self.had_gradients = self.rolls_out = False
+        self.is_trained = self.trains_in_eval_mode = self.is_in_steps = self.rolls_out = False
+        # Of its last call.
+        self.had_gradients = self.was_in_eval_mode = self.got_one_sample = False
         # The last step in which it ran without learning, as a teacher or a frozen encoder does in every one.
         self.helped_step = -1
         # It passed for a validation. If it runs again once so many steps are done, it is a teacher that started late.
         self.helps_if_again = -1
+
+    def note_call(self, has_gradients: bool, is_in_eval_mode: bool, inputs: list[Tensor]) -> None:
+        self.had_gradients, self.was_in_eval_mode = has_gradients, is_in_eval_mode
+        self.got_one_sample = bool(inputs) and (inputs[0].dim() < 2 or inputs[0].size(0) == 1)
+
+    def helped(self, step: int) -> None:
+        self.is_in_steps, self.helped_step = True, step
+
+    def has_weights_to_train(self) -> bool:
+        return (model := self.model()) is not None and any(weights.requires_grad for weights in model.parameters())
 
 
 class Models:
     def __init__(self) -> None:
         # By id, since a module need not be hashable.
         self._roles: dict[int, tuple[weakref.ref[Module], Role | None]] = {}
+        self.optimizers: weakref.WeakKeyDictionary[object, None] = weakref.WeakKeyDictionary()
+        self.optimizer_names: dict[str, None] = {}
+
+    def add_optimizer(self, optimizer: object) -> None:
+        self.optimizers[optimizer] = self.optimizer_names[type(optimizer).__name__] = None
 
     def role_of(self, module: Module) -> Role | None:
         """None for a module without parameters, such as a loss or a transform."""

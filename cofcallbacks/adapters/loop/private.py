@@ -97,6 +97,9 @@ class ModelCalls:
     def __set__(self, module: Module, value: object) -> None:
         module.__dict__[CALL_IN_PLACE] = value
 
+    def __delete__(self, module: Module) -> None:
+        module.__dict__.pop(CALL_IN_PLACE, None)
+
 
 def optimizer_steps_under_way() -> int:
     """One optimizer's step may call another's, or its own base class's."""
@@ -106,6 +109,12 @@ def optimizer_steps_under_way() -> int:
         count += frame.f_code is _OPTIMIZER_STEP
         frame = frame.f_back
     return count
+
+
+@never_compiled
+def is_bare(module: Module) -> bool:
+    """Without parameters or parts, as a loss or an activation is."""
+    return not (module._parameters or module._modules)
 
 
 def unwrapped(module: Module) -> Module:

@@ -1,7 +1,7 @@
 """The functions that mark a loop's phases, by the module whose import makes them reachable.
 
-A public function is replaced only under its alias, never where it is defined: one that a script has imported before
-must still pickle. The private function beneath it serves those scripts. tests/test_loop_private.py checks each name.
+Only methods and private functions are replaced. A script that imported a public function's stand-in by name would keep
+it after the end, and could then not pickle it. tests/test_loop_private.py checks each name.
 """
 
 from typing import Literal
@@ -11,7 +11,7 @@ from cofcallbacks.adapters.deepspeed import ENGINE_MODULE
 # The methods of LoopAdapter that hear of them. `batches` is a loader whose `__iter__` is a generator around torch's.
 Event = Literal[
     "iterate", "fetch", "batches", "call", "backward", "clip", "update", "scaled_update", "checkpoint", "generate",
-    "engine_backward", "engine_update",
+    "clipping", "engine_backward", "engine_update",
 ]  # fmt: skip
 
 _FABRIC: dict[str, dict[str, Event]] = {
@@ -20,15 +20,25 @@ _FABRIC: dict[str, dict[str, Event]] = {
 }
 
 TARGETS: dict[str, dict[str, Event]] = {
-    "torch": {"save": "checkpoint"},
-    "torch.serialization": {"_save": "checkpoint"},
+    "torch.serialization": dict.fromkeys(
+        ("_open_zipfile_writer_file.__init__", "_save", "_open_zipfile_writer_file.__exit__", "_legacy_save"),
+        "checkpoint",
+    ),
     "torch.autograd": {"_engine_run_backward": "backward"},
     "torch.utils.data.dataloader": {"DataLoader.__iter__": "iterate", "_BaseDataLoaderIter.__next__": "fetch"},
-    "torch.nn.utils": {"clip_grad_norm_": "clip", "clip_grad_value_": "clip"},
-    "torch.nn.utils.clip_grad": {"_get_total_norm": "clip", "_clip_grads_with_norm_": "clip"},
+    "torch.nn.utils.clip_grad": {
+        "_get_total_norm": "clip",
+        "_clip_grads_with_norm_": "clip",
+        # The one private call in clipping by value, and before torch 2.6 in clipping by norm.
+        "_group_tensors_by_device_and_dtype": "clipping",
+    },
     "torch.amp.grad_scaler": {"GradScaler.unscale_": "clip", "GradScaler.step": "scaled_update"},
-    "torch.distributed.checkpoint": {"save": "checkpoint", "async_save": "checkpoint"},
-    "torch.distributed.checkpoint.state_dict_saver": {"_save_state_dict": "checkpoint"},
+    "torch.distributed.checkpoint.state_dict_saver": dict.fromkeys(
+        ("_stateful_to_state_dict", "_save_state_dict"), "checkpoint"
+    ),
+    "torch.distributed.checkpoint.staging": dict.fromkeys(
+        ("DefaultStager.stage", "BlockingAsyncStager.stage"), "checkpoint"
+    ),
     "safetensors.torch": {"serialize_file": "checkpoint"},
     "transformers.modeling_utils": {"PreTrainedModel.save_pretrained": "checkpoint"},
     "transformers.generation.utils": {"GenerationMixin.generate": "generate"},

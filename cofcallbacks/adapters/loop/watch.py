@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from cofcallbacks.adapters.loop import private
 from cofcallbacks.adapters.loop.hooks import End, Hooks
 from cofcallbacks.adapters.loop.targets import Event
-from cofcallbacks.errors import give_up
+from cofcallbacks.errors import give_up, log
 from cofcallbacks.recording.bystanders import bystanders
 from cofcallbacks.schema import PREDICT, TEST, VALIDATION
 from cofcallbacks.store.paths import timed_record
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from cofcallbacks.recording.recording import Recording
     from cofcallbacks.recording.start import Source
 
+_THREADS, _OTHER_THREAD = "threads", "a second thread trains too, and its steps are not seen"
 _SPANS = {"validate": VALIDATION, "evaluate": VALIDATION, "test": TEST, "predict": PREDICT}
 
 
@@ -181,13 +182,18 @@ class Watch:
 
     def _updated(self, optimizer: object) -> None:
         if self.is_listening and self.recording and (adapter := self.listener.adapter):
-            self.guard(adapter.updated_in_backward if self._is_busy else adapter.updated, optimizer)
+            self.guard(adapter.updated_in_backward if self._is_busy else adapter.steps.leave_optimizer, optimizer)
 
     def _moves_to_this_thread(self, event: Event, kwargs: dict[str, Any]) -> bool:
         """A script may train on another thread than the one that began the recording."""
         if self._thread is None or event != "backward" or not private.is_training_backward(kwargs):
             return False
-        if self._calls.is_deaf or self.listener.is_training:
+        if self._calls.is_deaf:
+            return False
+        if self.listener.is_training and (recording := self.recording):
+            if _THREADS not in recording.record.status.unmeasured:
+                recording.record.lack(_THREADS, _OTHER_THREAD)
+                log.warning("cofcallbacks: %s.", _OTHER_THREAD)
             return False
         self._thread = get_ident()
         self.guard(self.listener.start, None, True)

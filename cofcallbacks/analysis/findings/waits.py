@@ -19,7 +19,7 @@ def slow_input(case: Case) -> Finding | None:
     usual = case.usual
     if usual.empty or not case.phases_are_true:
         return None
-    wait_s, step_s, lost_s = usual["data_s"].mean(), usual["step_s"].mean(), case.over_the_run_s(DATA)
+    wait_s, step_s, lost_s = usual["data_s"].fillna(0).mean(), usual["step_s"].mean(), case.over_the_run_s(DATA)
     if not (wait_s >= 0.002 and wait_s >= 0.15 * step_s and lost_s >= LOST_LEAST_S / 2):
         return None
     figures = {"wait_s": wait_s, "step_s": step_s, "share": wait_s / step_s}
