@@ -70,17 +70,20 @@ def test_nothing_of_ours_is_in_the_model_and_all_is_undone():
     assert not [data for data in pickles if b"cofcallbacks" in data]
 
 
-class OwnCall(nn.Linear):
+class OwnCall(nn.Module):
     """As transformers' layers do. Dynamo then traces Module.__call__ itself."""
 
     def __call__(self, *args):
         return super().__call__(*args)
 
+    def forward(self, x):
+        return x.sin()
+
 
 class Broken(nn.Module):
     def __init__(self, breaks):
         super().__init__()
-        self.first, self.second, self.breaks = OwnCall(4, 4), nn.Linear(4, 1), breaks
+        self.first, self.second, self.breaks = OwnCall(), nn.Linear(4, 1), breaks
 
     def forward(self, x):
         with cofphase("inside"):
@@ -156,7 +159,7 @@ def test_a_model_whose_class_is_defined_after_a_compile_is_seen(has_own_call):
                 clock.sleep(0.02)
                 return x * self.scale
 
-        net = Late(*(1, 1) * has_own_call)
+        net = Late()
         net.scale = nn.Parameter(torch.ones(()))
         optimizer = torch.optim.SGD(net.parameters(), 0.1)
         for _ in range(5):

@@ -33,20 +33,11 @@ def test_a_modules_call_asks_for_the_attribute_and_only_that_call_gets_ours():
 
 
 def test_the_classes_that_dynamo_never_asks():
-    class Base(nn.Module):
-        pass
-
-    class Plain(Base):
-        pass
-
-    class Below(Plain):
-        pass
-
-    class Own(Base):
+    class Own(nn.Module):
         def __call__(self):
             pass
 
-    assert private.classes_that_dynamo_never_asks(Base) == [Plain]
+    assert [kind in private.classes_that_dynamo_never_asks() for kind in (nn.Linear, Own)] == [True, False]
     torch.compiler.reset()
     assert not private.has_compiled()
     compiled = torch.compile(layer := nn.Linear(1, 1), backend="eager")

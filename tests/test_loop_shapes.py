@@ -332,6 +332,40 @@ def test_the_split_has_the_weights_that_only_the_optimizer_shows(rig):
     assert [memory[f"{part}_bytes"] for part in ("parameters", "gradients", "optimizer")] == [400] * 3
 
 
+def test_a_second_model_joins_late_and_is_freed_before_the_end(rig):
+    def train():
+        critic = Net(rig.plant)
+        second = Adam(critic.parameters(), rig.plant)
+        for index, batch in enumerate(rig.loader(25)):
+            rig.step(batch)
+            if index >= 8:
+                critic(**batch)["loss"].backward()
+                second.step()
+
+    with rig.recording:
+        train()
+    assert rig.check(steps=25, samples=100)["memory"]["parameters_bytes"] == 2 * 1088
+
+
+def test_the_loss_is_estimated_on_the_training_iterator(rig):
+    with rig.recording:
+        batches = iter(rig.loader(40))
+        for index in range(1, 13):
+            rig.step(next(batches))
+            rig.evaluate(itertools.islice(batches, 3)) if index % 4 == 0 else None
+    summary = rig.recording.run.summary
+    assert [summary["time_s"][phase] for phase in ("data", "validation")] == approx([0.24, 9 * 0.031])
+    assert summary["samples"] == 48
+
+
+def test_a_count_in_only_some_steps_is_not_added_to_the_loaders(rig):
+    with rig.recording as recording:
+        for batch in rig.loader(5):
+            rig.step(batch), rig.step(batch)
+            recording.count(samples=4)
+    assert recording.run.table("steps")["samples"].fillna(-1).tolist() == [4, 4] + [-1, 4] * 4
+
+
 def test_each_fold_has_its_own_model_and_optimizer(rig):
     kept = []
     with rig.recording:

@@ -68,7 +68,8 @@ class MemoryProbe(Probe):
         self._woken_step, self._woken_s = step, now_s
         full_steps, resting_steps = _FAST_INTERVALS_STEPS if is_fast else (FULL_INTERVAL_STEPS, RESTING_INTERVAL_STEPS)
         was_due = steps <= FIRST_STEPS or (step - 1) % full_steps == 0
-        if steps and was_due:
+        # A loop's second model may join late, and be freed before the end.
+        if steps and (was_due or (steps < FULL_INTERVAL_STEPS and not self.context.job.knows_model_at_once)):
             self._note_state(always=self._facts.optimizer_bytes is None)
         self._sample(OTHER, spans_phases=not self.watching and steps > 0, resting=True)
         is_due = steps < FIRST_STEPS or step % full_steps == 0

@@ -26,6 +26,8 @@ class Feed:
         # Whether a batch of it has led to a backward pass: ever, and in this pass through it.
         self.trains = self.pass_trains = False
         self.validates = self.is_exhausted = False
+        # At its last fetch.
+        self.was_without_gradients = False
         # Its batch was pending when another loader's pass began, as after a look at the test data.
         self.is_stale = False
         # The last forward pass for which it had a batch ready.

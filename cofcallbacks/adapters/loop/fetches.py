@@ -50,7 +50,8 @@ class Fetches:
         validation.settle_doubt(feed)
         if self.is_blind and line.steps_done and not feed.trains and not torch.is_grad_enabled():
             feed.validates = True
-        if feed.validates and not line.holds:
+        feed.was_without_gradients = not torch.is_grad_enabled()
+        if (feed.validates or (validation.is_on and feed.was_without_gradients)) and not line.holds:
             steps.fed = feed
             validation.begin()
             return

@@ -30,7 +30,8 @@ class Passes:
     def forget(self) -> None:
         self._calls = self._elements = 0
 
-    def end_step(self, step: Entry) -> None:
+    def end_step(self, step: Entry, samples: int | None) -> None:
+        """`samples`: as its loader showed them."""
         calls, elements = self._calls, self._elements
         self.forget()
         if step.earlier:
@@ -38,7 +39,7 @@ class Passes:
             return
         # Where a loader's counts lie on the device, they are not here yet. Its padded tokens always are.
         padded = sum(counts[2] or 0 for counts in step.counts_on_device or ()) + (step.padded_tokens or 0)
-        units = padded or (0 if step.counts_on_device else 1 if step.samples is None else step.samples)
+        units = padded or (0 if step.counts_on_device else samples or 1)
         now = calls / step.micro_batches, elements / units if units else 0.0
         if self._first is None:
             self._first = now

@@ -50,18 +50,14 @@ def has_compiled() -> bool:
     return bool(getattr(getattr(sys.modules.get("torch._dynamo.convert_frame"), "input_codes", None), "seen", None))
 
 
-def classes_that_dynamo_never_asks(kind: type = Module) -> list[type]:
-    """The topmost of the modules' classes under which none has a `__call__` of its own.
+def classes_that_dynamo_never_asks() -> list[type]:
+    """Module's subclasses without a `__call__` of their own, such as transformers' layers have.
 
     Only through such a method does dynamo come to read CALL_IN_PLACE. It then compiles anew whenever that changes.
     """
-    subclasses: list[type] = type.__subclasses__(kind)
-    if "__call__" in vars(kind) and kind is not Module and kind.__name__ != "OptimizedModule":
-        return []
-    below = [classes_that_dynamo_never_asks(subclass) for subclass in subclasses]
-    if kind is not Module and all(found == [subclass] for found, subclass in zip(below, subclasses, strict=True)):
-        return [kind]
-    return [each for found in below for each in found]
+    return [
+        kind for kind in Module.__subclasses__() if "__call__" not in vars(kind) or kind.__name__ == "OptimizedModule"
+    ]
 
 
 @never_compiled

@@ -151,9 +151,11 @@ class Steps:
             self._last.roles.update(self.roles)
         else:
             line.deliver_last_step()
-            self._repeats, self._last = self._last.optimizers == {name}, _Round({name}, self.roles)
+            self._repeats = self._last.optimizers == {name} and not step.micro_batches
+            self._last = _Round({name}, self.roles)
+        samples = step.samples
         self.tally.end_step(step)
-        self.passes.end_step(step)
+        self.passes.end_step(step, samples)
         line.complete_step(step.step)
         self.has_backward = self.has_worked = self.is_passing = False
         self.roles = set()

@@ -25,6 +25,7 @@ class Tally:
         # A script that counts before its first forward pass counts each step ahead of it.
         self._counts_ahead: bool | None = None
         self._ahead: list[tuple[str, SupportsInt | None]] = []
+        self._counted: set[str] = set()
         self._unread_metrics: dict[str, object] = {}
 
     @property
@@ -62,12 +63,17 @@ class Tally:
         if not step.micro_batches and not step.earlier:
             step.micro_batches, step.samples, step.tokens, step.padded_tokens = max(1, backwards), None, None, None
             self._note_uncounted(_NO_BATCH)
+        # Where the script counts only some steps, the loader's counts of the others may be of the same samples.
+        for name in self._counted:
+            setattr(step, name, None)
+            self._recording.counter.why_uncounted.setdefault(name, f"count({name}=...) was not called in every step")
         step.given += tuple(self._ahead)
         self._ahead = []
 
     def count(self, counts: Mapping[str, SupportsInt], is_within_a_step: bool) -> None:
         line, counter = self._recording.timeline, self._recording.counter
         given = [(name, counter.read(name, count)) for name, count in counts.items()]
+        self._counted.update(counts)
         if self._counts_ahead is None:
             self._counts_ahead = not is_within_a_step
         last = line.step if line.step and line.step.complete else line.held_back

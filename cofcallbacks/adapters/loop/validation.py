@@ -29,6 +29,8 @@ class Validation:
         """A call that does not learn. A model that runs so in every step is a teacher, an encoder or an actor."""
         line, steps, fed = self._line, self._steps, self._steps.fed
         if self.is_on:
+            if role.had_gradients and not fed:  # The script has left its model in eval mode, and trains on.
+                return False
             # Without a loader, only a teacher's call shows that the next step has begun.
             return not (
                 role.helped_step == line.steps_done and not role.is_trained and role is not self.role and not fed
@@ -70,6 +72,8 @@ class Validation:
             fed.validates = True
         if self.is_on:
             return
+        if fed and fed.pending and fed.was_without_gradients:  # The loop validates on its training batches.
+            self._feeds.drop(fed)
         if self.can_take_the_entry:
             self._steps.recast(VALIDATION)
         else:
