@@ -93,7 +93,7 @@ def near_empty_model(verdict, rounds, steps):
         for framework, tools in TOOLS.items():
             for tool in tools.keys() - {TRACEML}:
                 trials[framework, tool] = lambda job=(framework, tool, steps): timing(*job)
-            if has_traceml:
+            if has_traceml and TRACEML in tools:
                 process = stack.enter_context(traceml_process())
                 job = (timing, framework, TRACEML, steps)
                 trials[framework, TRACEML] = lambda process=process, job=job: process.submit(*job).result()
@@ -109,9 +109,10 @@ def near_empty_model(verdict, rounds, steps):
                 f"  {tool:34}{1e6 * cost_s:+6.0f} ±{1e6 * error_s:3.0f} µs {cost_s / monitors_s:6.2f} of the monitors"
             )
         ours_s = added[framework, OURS][0]
-        if has_traceml:
+        if (framework, TRACEML) in added:
             print(f"  ours over TraceML: {ours_s / added[framework, TRACEML][0]:.2f}")
-        verdict.check(f"{framework}: ours over Lightning's three monitors", ours_s / monitors_s, 0.5)
+        if framework != "torch":  # Those monitors are the yardstick for trainers.
+            verdict.check(f"{framework}: ours over Lightning's three monitors", ours_s / monitors_s, 0.5)
         energy_s, error_s = added_s(timings[framework, WITH_ENERGY], timings[framework, OURS])
         verdict.check(f"{framework}: CofEnergy on top, µs", 1e6 * energy_s, max(5, 3e6 * error_s))
 

@@ -5,7 +5,7 @@ import os
 import tempfile
 import time
 import warnings
-from contextlib import redirect_stderr, redirect_stdout
+from contextlib import nullcontext, redirect_stderr, redirect_stdout
 from io import StringIO
 from unittest import mock
 
@@ -16,9 +16,10 @@ import transformers
 from support.planted import no_mpi
 from torch import nn
 
-from cofcallbacks import CofComm, CofEnergy, CofMem, CofProfiler, CofTimer
+from cofcallbacks import CofComm, CofEnergy, CofMem, CofProfiler, CofTimer, cofrecord
 
 ON_GPU = torch.cuda.is_available()
+KIND = "cuda" if ON_GPU else "cpu"
 LOGGING_STEPS = 50
 
 
@@ -143,6 +144,7 @@ TOOLS = {
         "skip_memory_metrics=False": lambda: {"skip_memory_metrics": False},
         TRACEML: lambda: _traceml("transformers"),
     },
+    "torch": {name: _IN_BOTH[name] for name in (BARE, OURS, WITH_ENERGY)},
 }
 
 
@@ -185,12 +187,24 @@ def _fit_transformers(timed, steps, folder, callbacks=(), **options):
     ).train()
 
 
+def _fit_plain(timed, steps, folder, callbacks=()):
+    batch, optimizer = timed.model.batch, torch.optim.SGD(timed.to(KIND).parameters(), lr=1e-6)
+    with cofrecord(callbacks, folder=folder) if callbacks else nullcontext():
+        for inputs in torch.utils.data.DataLoader(range(steps), collate_fn=lambda rows: dict(batch)):
+            timed(**{name: tensor.to(KIND) for name, tensor in inputs.items()})["loss"].backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+_FITS = {"lightning": _fit_lightning, "transformers": _fit_transformers, "torch": _fit_plain}
+
+
 def timing(framework, tool, steps, model=NearlyEmpty, warm_up_steps=100):
     """One training with the tool. For a step: its wall time in each window, and the other threads' CPU time."""
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     torch.set_num_threads(1)
-    timed, fit = Timed(model(), steps, warm_up_steps), _fit_lightning if framework == "lightning" else _fit_transformers
+    timed, fit = Timed(model(), steps, warm_up_steps), _FITS[framework]
     # Lightning leaves its ranks in the environment, where transformers would find them.
     environment = mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo")
     with tempfile.TemporaryDirectory() as folder, environment, redirect_stdout(StringIO()), redirect_stderr(StringIO()):
