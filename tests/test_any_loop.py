@@ -128,7 +128,7 @@ def compiled_training(way, graphs):
     return train
 
 
-@pytest.mark.parametrize("starts_warm", [False, True])
+@pytest.mark.parametrize("starts_warm", [False, pytest.param(True, marks=pytest.mark.recent_torch)])
 @pytest.mark.parametrize("way", ["model", "model with a break", "in place", "function", "step", "step with a break"])
 def test_compiled_code_gets_no_new_graph_break_or_recompile(way, starts_warm):
     from torch._dynamo.utils import counters, guard_failures
@@ -171,6 +171,7 @@ def test_a_model_whose_class_is_defined_after_a_compile_is_seen(has_own_call):
     )
 
 
+@pytest.mark.recent_torch
 def test_each_way_to_save_is_a_checkpoint():
     import torch.distributed.checkpoint as sharded
     from safetensors.torch import save_file
@@ -217,6 +218,7 @@ def test_the_mfu_is_null_where_the_model_does_not_get_each_batch_whole_and_once(
     assert (summary["mfu"], "flops_per_step" in summary["unmeasured"]["mfu"]) == (None, True)
 
 
+@pytest.mark.recent_torch
 @pytest.mark.parametrize(("sizes", "flops"), [([4] * 6, 2 * 2 * 4 * 8 * 16), ([4, 4, 4, 8, 8, 8], None)])
 def test_flops_are_counted_without_a_loader_while_the_inputs_keep_their_size(sizes, flops):
     net = nn.Linear(8, 16)
@@ -418,6 +420,7 @@ def test_a_callback_given_to_fabric_raises_with_the_remedy():
     assert recording.run.summary["steps"] == 1
 
 
+@pytest.mark.recent_torch
 def test_the_profiler_and_the_flop_counter_leave_validation_out():
     callbacks = [CofTimer(flops_per_step="count", peak_flops=1e9), CofProfiler(skip_steps=3, steps=2)]
     with cofrecord(callbacks, folder="cof") as recording:

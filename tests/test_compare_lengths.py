@@ -91,3 +91,9 @@ def test_runs_of_one_length_are_compared_as_measured():
     first = written("first", 200, at("checkpoint", 2.0, 10, 20, 50, 200), row=lambda step: {"samples": 1000})
     spans = at("checkpoint", 2.0, 10, 20, 30, 90) + at("checkpoint", 5.0, 200)
     assert extra_s(first, written("second", 200, spans, row=lambda step: {"samples": 1001})) == approx(5)
+
+
+@pytest.mark.parametrize(("launch_s", "expected_s"), [(4.0, None), (1.0, approx(3.0))])
+def test_the_imports_that_cof_run_records_are_not_judged(launch_s, expected_s):
+    write_segment("launched", 60, spans=at("startup", 5.0, 0), launch_s=launch_s)
+    assert (extra_s(written("plain", 60, []), load_run("launched")) or None) == expected_s

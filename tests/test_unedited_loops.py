@@ -59,6 +59,7 @@ def test_the_time_before_the_first_step_is_start_up_with_the_imports(trains):
     cof("run", *script(head, looks, trains))
     summary = load_run("out").summary
     assert (summary["segments"], summary["steps"]) == (1, 6)
+    assert load_run("out").rows.segment.statuses[0].launch_s > 1.5
     assert 1.5 < summary["time_s"]["startup"] < summary["wall_s"] < summary["launcher"]["duration_s"]
 
 

@@ -12,7 +12,7 @@ from cofcallbacks.analysis import database
 from cofcallbacks.analysis.columns import sql_names, tables_of
 from cofcallbacks.analysis.phases import step_phases
 from cofcallbacks.errors import InputError, suggest
-from cofcallbacks.schema import DATA, FORMAT, warmup_steps
+from cofcallbacks.schema import DATA, FORMAT, STARTUP, warmup_steps
 from cofcallbacks.schema.status import Manifest, SomeFacts
 from cofcallbacks.schema.tables import TABLES, SqlType
 from cofcallbacks.store.reader import Segment
@@ -117,6 +117,10 @@ class Rows:
         spans, ranks = self.phase_spans, max(1, len(self.covered_s))
         durations_s = spans["duration_s"].astype(float).fillna(spans["host_duration_s"].astype(float))
         own_s = spans["own_s"].astype(float).fillna(0).clip(upper=durations_s)
+        # Imports take seconds more on a cold disk, and only `cof run` records them. No comparison judges those.
+        launch_s = spans["rank"].map({rank: status.launch_s for rank, status in self.segment.statuses.items()})
+        is_first = (spans["name"] == STARTUP) & ~spans.duplicated(["rank", "name"])
+        durations_s = (durations_s - launch_s.astype(float).fillna(0) * is_first).clip(lower=own_s)
         return spans[["name", "step"]].assign(
             total_s=(durations_s - own_s) / ranks,
             own_s=own_s / ranks,

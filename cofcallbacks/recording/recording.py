@@ -77,6 +77,7 @@ class Recording:
         self.cost.timeline, self.record.progress = self.timeline, self._progress
         self.record.status.status = "unfinished"
         self.record.status.calls += 1
+        self.record.status.launch_s += earlier_s if first == STARTUP else 0.0
         with self.cost.timed():
             parts = (job, self.timeline, self.record, self.cost, self.counter)
             self.probes.start(self.timeline, Context(*parts, self.is_first_call, self.probes.names))

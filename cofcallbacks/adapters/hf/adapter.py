@@ -90,10 +90,9 @@ class HfAdapter:
             self.patches.wrap(self._trainer, "compute_loss", self._loss)
 
     def _enter(self, phase: str) -> None:
-        if not self._is_blind:
-            """`guard`, written out for the nine calls of a step. With the body of `enter`, that earns 12 µs."""
+        """`guard`, written out for the nine calls of a step. That earns 7 µs."""
         try:
-            if self._recording.active:
+            if self._recording.active and not self._is_blind:
                 self._timeline.enter(phase)
         except Exception as error:
             self._recording.switch_off(error)

@@ -120,8 +120,10 @@ def unwrapped(module: Module) -> Module:
 
 
 def is_set_up_by(fabric: object, module: Module) -> bool:
-    strategy = vars(module).get("_strategy")
-    return strategy is not None and strategy is vars(fabric).get("_strategy")
+    strategy = vars(fabric).get("_strategy")
+    # In Lightning 2.2 its wrapper holds only the strategy's precision.
+    held = vars(module).get("_strategy") or vars(module).get("_precision")
+    return held is not None and (held is strategy or held is getattr(strategy, "precision", None))
 
 
 def prepared_models(accelerator: object) -> list[Module]:
