@@ -1,6 +1,7 @@
 import os
 import shutil
 import subprocess
+import sys
 import threading
 from pathlib import Path
 
@@ -42,6 +43,8 @@ def isolated(tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("COF_SYSFS", str(tmp_path / "sys"))
     yield
+    if (dynamo := sys.modules.get("torch._dynamo.eval_frame")) and dynamo.cached_backends:
+        sys.modules["torch"].compiler.reset()  # Before torch 2.6, FLOPs cannot be counted once anything is compiled.
     left = list(under_way)
     for recording in left:
         recording.close()

@@ -29,7 +29,10 @@ def timed(clock, *more, **options):
 
 def hooked_names():
     """All that we could have left behind."""
-    found = {"finders": list(sys.meta_path), "calls": dict(vars(nn.Module))}
+    found = {
+        "finders": [each for each in sys.meta_path if "cofcallbacks" in repr(each)],
+        "calls": dict(vars(nn.Module)),
+    }
     optimizers = sys.modules["torch.optim.optimizer"]
     found["hooks"] = dict(optimizers._global_optimizer_pre_hooks), dict(optimizers._global_optimizer_post_hooks)
     for name in TARGETS.keys() & sys.modules.keys():
