@@ -158,7 +158,7 @@ for framework in ("transformers", "lightning"):
     train(framework, [Mine(), Both(), CofMem()])
     summary = load_run(framework).summary
     assert (summary["samples"], summary["memory"]["parameters_bytes"]) == (24, 1088)
-    assert "event_pb2" in summary["unmeasured"]["record"]
+    assert "event_pb2" in summary["unmeasured"]["logger.record"]
 assert isinstance(Mine(), TrainerCallback) and isinstance(Both(), Callback)
 """
     assert python(code).stderr.count("TensorBoard file was switched off") == 2
