@@ -15,7 +15,7 @@ _FIELDS = {
 }
 _KEYS = {
     "the run record": RECORD,
-    "the record's TensorBoard file": RECORD,
+    "the record's TensorBoard file": f"{LOGGER}.{RECORD}",
     "counting samples and tokens": COUNTING,
     "the device's clock": DEVICE_CLOCK,
     "logging to the record's TensorBoard file": f"{LOGGER}.{RECORD}",
