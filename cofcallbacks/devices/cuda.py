@@ -10,9 +10,10 @@ import psutil
 import torch
 
 from cofcallbacks.devices.base import Device, Event
-from cofcallbacks.devices.memory import DevicePeak, MemoryReading
+from cofcallbacks.devices.memory import MemoryReading
 from cofcallbacks.devices.sensor import Sensor
 from cofcallbacks.errors import Unavailable
+from cofcallbacks.schema.facts import GpuPeak
 
 KIND = "cuda"
 _HISTORY_ENTRIES_MOST = 100_000
@@ -93,7 +94,7 @@ class CudaMemory:
             allocated_bytes += stats["allocated_bytes"]["all"]["current"]
             reserved_bytes += stats["reserved_bytes"]["all"]["current"]
             retries += stats["num_alloc_retries"]
-            peaks.append(DevicePeak(index, stats["allocated_bytes"]["all"]["peak"], properties.total_memory))
+            peaks.append(GpuPeak(index, stats["allocated_bytes"]["all"]["peak"], properties.total_memory))
         rss_bytes, peak_bytes = self._process.memory_info().rss, sum(peak.peak_bytes for peak in peaks)
         return MemoryReading(allocated_bytes, reserved_bytes, rss_bytes, peak_bytes, retries, tuple(peaks))
 

@@ -2,11 +2,7 @@
 
 from typing import NamedTuple, Protocol
 
-
-class DevicePeak(NamedTuple):
-    index: int  # type: ignore[assignment]
-    peak_bytes: int
-    limit_bytes: int
+from cofcallbacks.schema.facts import GpuPeak
 
 
 class MemoryReading(NamedTuple):
@@ -17,7 +13,7 @@ class MemoryReading(NamedTuple):
     peak_bytes: int | None = None
     retries: int | None = None
     # The figures above are sums over these.
-    devices: tuple[DevicePeak, ...] = ()
+    devices: tuple[GpuPeak, ...] = ()
 
 
 class Memory(Protocol):
