@@ -8,7 +8,7 @@ from typing import Literal
 
 from cofcallbacks.adapters.deepspeed import ENGINE_MODULE
 
-# The methods of LoopAdapter that hear of them. `batches` is a loader whose `__iter__` is a generator around torch's.
+# What `Listener.hear` is told of them. `batches` is a loader whose `__iter__` is a generator around torch's.
 Event = Literal[
     "iterate", "fetch", "batches", "call", "backward", "clip", "update", "scaled_update", "checkpoint", "generate",
     "clipping", "engine_backward", "engine_update",

@@ -77,8 +77,7 @@ class Watch:
         if self in bystanders:
             bystanders.remove(self)
         self.catch_up()
-        self._has_ended = True
-        self._stop_listening()
+        self._stop_for_good()
         if self.recording:
             self.listener.close(error)
 
@@ -94,8 +93,7 @@ class Watch:
         try:
             return call(*args)
         except Exception as error:
-            self._has_ended = True
-            self._stop_listening()
+            self._stop_for_good()
             if (recording := self.recording) and recording.active:
                 recording.switch_off(error)
             else:
@@ -130,16 +128,14 @@ class Watch:
             self.guard(self._name_phase, name)
 
     def leave_process(self) -> None:
-        self._has_ended = True
-        self._stop_listening()
+        self._stop_for_good()
         vars(self).pop("listener", None)
 
     def _stand_back(self) -> float:
         """For good. Returns the seconds so far, if no record has them."""
         recording, had_ended = self.recording, self._has_ended
         is_unrecorded = not had_ended and not (recording and recording.record.was_opened)
-        self._has_ended = True
-        self._stop_listening()
+        self._stop_for_good()
         if recording and not had_ended:
             self.guard(self.listener.stop)
         return time.perf_counter() - self._started_s if is_unrecorded and self._started_s else 0.0
@@ -152,6 +148,10 @@ class Watch:
     def _stop_listening(self) -> None:
         self._thread = None
         self._hooks.undo()
+
+    def _stop_for_good(self) -> None:
+        self._has_ended = True
+        self._stop_listening()
 
     def _name_phase(self, name: str) -> None:
         if self.recording is None:
