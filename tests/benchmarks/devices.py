@@ -2,13 +2,12 @@
 
 import subprocess
 import sys
-import threading
 import time
-from contextlib import contextmanager
 
 import numpy as np
 import pynvml
 import torch
+from support.background import in_the_background
 
 
 def cost_us(call, times=2000):
@@ -26,23 +25,6 @@ def open_gpu():
 
 def instant_mw(gpu):
     return pynvml.nvmlDeviceGetFieldValues(gpu, [pynvml.NVML_FI_DEV_POWER_INSTANT])[0].value.uiVal
-
-
-@contextmanager
-def in_the_background(work, interval_s=0.0):
-    stop = threading.Event()
-
-    def repeat():
-        while not stop.wait(interval_s):
-            work()
-
-    thread = threading.Thread(target=repeat)
-    thread.start()
-    try:
-        yield
-    finally:
-        stop.set()
-        thread.join()
 
 
 def multiplying():

@@ -2,10 +2,10 @@
 
 import ctypes
 import os
-import threading
 import time
-from contextlib import contextmanager
 from pathlib import Path
+
+from support.background import in_the_background
 
 DEFAULTS = {
     "gpus": 2,
@@ -54,18 +54,8 @@ class Zone:
         (self.path / "next").write_text(f"{energy_uj}\n")
         (self.path / "next").replace(self.path / "energy_uj")
 
-    @contextmanager
     def drawing(self, power_w):
-        stop, started_s = threading.Event(), time.monotonic()
-
-        def draw():
-            while not stop.wait(0.01):
-                self.set(int((time.monotonic() - started_s) * power_w * 1e6))
-
-        thread = threading.Thread(target=draw)
-        thread.start()
-        try:
-            yield
-        finally:
-            stop.set()
-            thread.join()
+        started_s = time.monotonic()
+        return in_the_background(
+            work=lambda: self.set(int((time.monotonic() - started_s) * power_w * 1e6)), interval_s=0.01
+        )
