@@ -1,22 +1,33 @@
-"""A quick form of benchmarks/endurance.py. Its kill trial is in test_failures.py."""
+"""Nothing of ours grows with the steps. The long form is benchmarks/endurance.py."""
 
-import gc
-from pathlib import Path
+import json
+import statistics
+import sys
+from itertools import pairwise
 
-import psutil
-from benchmarks.endurance import long_recording
+import pytest
+from support.commands import ROOT, run
 
 from cofcallbacks import load_run
-from cofcallbacks.recording.entry import Entry
-from cofcallbacks.schema import MIB
+from cofcallbacks.devices.base import Device
+
+# So that the heap in use has Python's objects too, and no chunk that is free. The resident size would not do: it
+# keeps a trace of how many rows once waited for the writer, which depends on the machine's speed.
+EXACT_HEAP = {"PYTHONMALLOC": "malloc", "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
+STEPS = {"bare": 40_000, "torch": 2000, "lightning": 2000, "transformers": 2000}
 
 
-def test_memory_and_open_files_stay_flat():
-    files_before = psutil.Process().num_fds()
-    (_, (early_bytes, early_files, _), *_, (late_bytes, late_files, _)) = long_recording(Path("cof"), 100_000, parts=5)
-    assert late_bytes - early_bytes < 8 * MIB
-    assert late_files <= early_files + 1  # The writer may be in the middle of its status file.
-    gc.collect()
-    assert sum(type(thing) is Entry for thing in gc.get_objects()) < 1000
-    assert psutil.Process().num_fds() <= files_before
-    assert load_run("cof").summary["steps"] == 100_000
+@pytest.mark.parametrize("kind", STEPS)
+def test_memory_and_open_files_stay_flat(kind):
+    if Device().memory().source != "mallinfo2":
+        pytest.skip("needs glibc's count of its heap")
+    env = EXACT_HEAP | {"PYTHONPATH": str(ROOT / "tests")}
+    printed = run(sys.executable, "-m", "support.held", kind, STEPS[kind], env=env).stdout
+    before, *quarters, after = json.loads(printed.splitlines()[-1])
+    # A leak shows in each quarter, and a table that doubles in one. A float kept in each of 500 steps is 20 kB.
+    growth_bytes = [late["heap_bytes"] - early["heap_bytes"] for early, late in pairwise(quarters)]
+    assert statistics.median(growth_bytes) < 8000, growth_bytes
+    assert quarters[-1]["files"] == quarters[0]["files"]
+    assert after["files"] == before["files"]
+    assert after["entries"] <= 2
+    assert load_run("cof").summary["steps"] == STEPS[kind]
