@@ -73,6 +73,33 @@ def test_nothing_of_ours_is_in_the_model_and_all_is_undone():
     assert not [data for data in pickles if b"cofcallbacks" in data]
 
 
+@pytest.mark.parametrize("pickler", ["cloudpickle", "dill"])
+def test_a_class_that_is_pickled_whole_has_nothing_of_ours_after_a_compile(pickler):
+    pickler = pytest.importorskip(pickler)
+
+    class Local(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(2, 1)
+
+        def forward(self, x):
+            return self.layer(x)
+
+    clock, net, batch = Clock(), Local(), torch.ones(2)
+    optimizer = torch.optim.SGD(net.parameters(), 0.1)
+    with cofrecord([CofTimer(device=clock.device())], folder="cof") as recording:
+        for _ in range(3):
+            loss = torch.compile(lambda x: 2 * x, backend="eager")(net(batch))
+            clock.sleep(0.01)
+            loss.backward()
+            copied = pickler.loads(data := pickler.dumps(net))
+            assert torch.equal(copied.layer.weight, net.layer.weight)
+            optimizer.step()
+    assert b"cofcallbacks" not in data
+    assert (Local._compiled_call_impl, copied(batch).shape) == (None, (1,))
+    assert recording.run.table("steps")["forward_s"].tolist() == approx([0.01] * 3)
+
+
 class OwnCall(nn.Module):
     """As transformers' layers do. Dynamo then traces Module.__call__ itself."""
 
@@ -446,9 +473,12 @@ def test_a_transformers_model_gets_an_mfu_from_its_layers():
     )
     optimizer = torch.optim.SGD(net.parameters(), 0.1)
     with cofrecord([CofTimer(peak_flops=1e9)], folder="cof") as recording:
-        for batch in loops.loader(str, 6):
-            net(**batch).loss.backward()
-            optimizer.step()
+        for index, batch in enumerate(loops.loader(str, 7)):
+            loss = net(**batch).loss
+            if index != 4:  # As where one loss is not finite.
+                loss.backward()
+                optimizer.step()
+    assert recording.run.summary["samples"] == 24
     with FlopCounterMode(display=False) as counter:
         net(**batch).loss.backward()
     assert recording.run.summary["mfu_basis"]["flops"] * 32 == approx(counter.get_total_flops())

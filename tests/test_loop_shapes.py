@@ -150,6 +150,21 @@ def test_two_loaders_feed_each_step(rig):
     rig.check(steps=6, samples=48)
 
 
+@pytest.mark.parametrize("persists", [False, True])
+def test_a_longer_second_loader_begins_anew_with_each_epoch(rig, persists):
+    options = {"num_workers": 1, "persistent_workers": True} if persists else {}
+    labelled, unlabelled = DataLoader(torch.ones(6, 1), 2), DataLoader(torch.ones(40, 1), 5, **options)
+    net = nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(net.parameters(), 0.1)
+    with rig.recording:
+        for _ in range(3):
+            others = iter(unlabelled)
+            for batch in labelled:
+                net(torch.cat([batch, next(others)])).sum().backward()
+                optimizer.step()
+    assert rig.recording.run.table("steps")["samples"].tolist() == [7] * 9
+
+
 def test_the_loop_validates_after_it_has_fetched_the_training_batch(rig):
     held_out = rig.loader(3, "validation")
     with rig.recording:
@@ -184,6 +199,121 @@ def test_a_careless_validation_is_one_still(rig, way):
     assert (summary["steps"], summary["samples"]) == (6, 48)
 
 
+@pytest.mark.parametrize("fetches_with_gradients", [False, True])
+@pytest.mark.parametrize("when", ["before each epoch", "within each epoch", "after a fetch"])
+def test_the_training_loader_is_evaluated_on_and_then_trained_on(rig, when, fetches_with_gradients):
+    loader = rig.loader(4)
+
+    def evaluate():
+        with torch.set_grad_enabled(fetches_with_gradients):
+            for batch in itertools.islice(loader, 2):
+                rig.evaluate([batch])
+
+    with rig.recording:
+        for _ in range(3):
+            evaluate() if when == "before each epoch" else None
+            for index, batch in enumerate(loader):
+                evaluate() if when == "after a fetch" and index == 2 else None
+                rig.step(batch)
+                evaluate() if when == "within each epoch" and index == 1 else None
+    summary = rig.recording.run.summary
+    times_s = [summary["time_s"][phase] for phase in ("data", "forward", "validation")]
+    assert times_s == approx([12 * 0.02, 12 * 0.03, rig.plant.calls["validation"] * 0.031])
+    assert (summary["steps"], summary["samples"]) == (12, 48)
+
+
+def test_the_validation_set_is_trained_on_at_the_end(rig):
+    first, second = rig.loader(3), rig.loader(3)
+    with rig.recording:
+        for batch in first:
+            rig.step(batch)
+        rig.evaluate(second)
+        for batch in second:
+            rig.step(batch)
+    summary = rig.recording.run.summary
+    assert [summary["time_s"][phase] for phase in ("data", "validation")] == approx([6 * 0.02, 3 * 0.031])
+    assert summary["samples"] == 24
+
+
+@pytest.mark.parametrize("fetches_with_gradients", [False, True])
+def test_the_loss_is_estimated_on_the_one_iterator_before_the_first_step(rig, fetches_with_gradients):
+    with rig.recording:
+        batches = iter(rig.loader(9))
+        with torch.set_grad_enabled(fetches_with_gradients):
+            for batch in itertools.islice(batches, 3):
+                rig.evaluate([batch])
+        for batch in batches:
+            rig.step(batch)
+    summary = rig.recording.run.summary
+    # Nothing shows that the fourth fetch is not the validation's, until it is over.
+    assert summary["time_s"]["data"] == approx((6 - fetches_with_gradients) * 0.02)
+    assert summary["samples"] == 24
+
+
+@pytest.mark.parametrize("way", ["a new loader", "the same loader", "a kept iterator"])
+def test_the_batch_at_which_an_epoch_is_broken_off_is_no_sample(rig, way):
+    loader = rig.loader(6)
+    with rig.recording:
+        for _ in range(3):
+            batches = iter(rig.loader(6) if way == "a new loader" else loader)
+            for index, batch in enumerate(batches):
+                if index == 4:
+                    break
+                rig.step(batch)
+            batches = batches if way == "a kept iterator" else None
+    assert rig.recording.run.table("steps")["samples"].tolist() == [4] * 12
+
+
+@pytest.mark.parametrize("way", ["continue", "break", "backward follows"])
+def test_a_validation_after_a_forward_pass_without_its_backward(rig, way):
+    training, held_out = rig.loader(4), rig.loader(3, "validation")
+    with rig.recording:
+        for _ in range(3):
+            for index, batch in enumerate(training):
+                loss = rig.net(**batch)["loss"]
+                if index == 3 and way == "continue":
+                    continue
+                if index == 3 and way == "break":
+                    break
+                rig.evaluate(held_out) if index == 3 else None
+                loss.backward()
+                rig.optimizer.step()
+            rig.evaluate(held_out) if way != "backward follows" else None
+    summary, steps = rig.recording.run.summary, 12 if way == "backward follows" else 9
+    assert (summary["steps"], summary["samples"]) == (steps, 4 * steps)
+    assert summary["time_s"]["validation"] == approx(18 * 0.011)
+
+
+@pytest.mark.parametrize(("way", "samples"), [("dropped", 4), ("summed", 12), ("in place", 12), ("autograd.grad", 12)])
+def test_a_batch_counts_only_where_a_backward_pass_reaches_its_loss(rig, way, samples):
+    net = nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(net.parameters(), 0.1)
+    with rig.recording:
+        total = 0
+        for index, batch in enumerate(DataLoader(torch.ones(48, 2, 1), 4), 1):
+            # The output is a view, which gets a new node where it is changed.
+            loss = (net(batch).div_(2) if way == "in place" else net(batch)).sum()
+            if way == "autograd.grad" and index % 3:
+                torch.autograd.grad(loss, list(net.parameters()))
+            total = total + loss if way in ("summed", "in place") else loss
+            if index % 3 == 0:
+                total.backward()
+                optimizer.step()
+                total = 0
+    assert rig.recording.run.table("steps")["samples"].tolist() == [samples] * 4
+
+
+def test_a_loader_that_is_in_no_variable_is_read_by_its_batch_size(rig):
+    rows, net = [(torch.ones(8), 0)] * 12, nn.Linear(8, 1)
+    optimizer = torch.optim.SGD(net.parameters(), 0.1)
+    with rig.recording:
+        for images, _ in DataLoader(rows, 4, collate_fn=lambda rows: tuple(zip(*rows, strict=True))):
+            net(torch.stack(images)).sum().backward()
+            optimizer.step()
+    summary = rig.recording.run.summary
+    assert (summary["samples"], summary["settings"]["batch_size"], summary["settings"]["num_workers"]) == (12, 4, 0)
+
+
 @pytest.mark.parametrize("has_loader", [True, False])
 def test_a_teacher_is_part_of_forward_and_an_ema_copy_validates(rig, has_loader):
     teacher = Net(lambda phase: rig.plant("forward")).eval()
@@ -198,6 +328,22 @@ def test_a_teacher_is_part_of_forward_and_an_ema_copy_validates(rig, has_loader)
             if step % 3 == 0:
                 rig.evaluate(rig.loader(2, "validation") if has_loader else [rig.batch] * 2, average)
     rig.check(steps=9, samples=36 if has_loader else None, forward=18, **{} if has_loader else {"data": None})
+
+
+def test_a_model_that_was_trained_and_validated_goes_on_as_a_teacher(rig):
+    student, loader = Net(None), rig.loader(5)
+    second = Adam(student.parameters(), None)
+    with rig.recording:
+        for batch in loader:
+            rig.step(batch)
+        rig.evaluate(rig.loader(2, "validation"))
+        for batch in loader:
+            rig.evaluate([batch])
+            student(**batch)["loss"].backward()
+            second.step()
+    summary = rig.recording.run.summary
+    # Its first call as a teacher passes for a validation, with that batch's wait.
+    assert (summary["samples"], summary["time_s"]["data"]) == (40, approx(9 * 0.02))
 
 
 def test_a_model_that_is_trained_in_eval_mode_does_not_validate(rig):
@@ -254,13 +400,13 @@ def test_without_a_loader_an_actor_is_updated_at_every_second_step(rig):
 
 @pytest.mark.parametrize("moves", [False, True])
 def test_skipped_batches_do_not_lend_their_counts_to_later_steps(rig, moves):
-    rows = planted.samples(36)
-    sampler = [range(sum(range(size)), sum(range(size + 1))) for size in range(1, 9)]
+    rows = planted.samples(45)
+    sampler = [range(sum(range(size)), sum(range(size + 1))) for size in range(2, 10)]
     with rig.recording:
         for index, batch in enumerate(DataLoader(rows, batch_sampler=[list(each) for each in sampler]), 1):
             if index not in (1, 2, 5):
                 rig.step({name: tensor.clone() for name, tensor in batch.items()} if moves else batch)
-    assert rig.recording.run.table("steps")["samples"].tolist() == [3, 4, 6, 7, 8]
+    assert rig.recording.run.table("steps")["samples"].tolist() == [4, 5, 7, 8, 9]
 
 
 def test_a_batch_that_is_only_looked_at_or_tested_on_is_no_sample(rig):

@@ -331,6 +331,27 @@ def test_a_plain_loop_generates_for_every_second_step_and_for_its_validation(has
     assert summary["generated_tokens_per_s"] == approx(200)
 
 
+@pytest.mark.parametrize("first_sample", ["before the loader", "after its iterator"])
+def test_a_sample_before_the_training_makes_no_rollouts_of_later_ones(first_sample):
+    clock, model = Clock(), talker()
+    model.register_forward_pre_hook(lambda *_: clock.sleep(0.01))
+    optimizer, loader = torch.optim.SGD(model.parameters(), 0.1), DataLoader(torch.ones(12, 3, dtype=torch.long), 2)
+
+    def sample():
+        model.eval().generate(PROMPTS[:1], min_new_tokens=5, max_new_tokens=5)
+
+    with cofrecord([CofTimer(device=clock.device())], folder="cof") as recording:
+        batches = iter(loader) if first_sample == "after its iterator" else loader
+        sample()
+        for step, text in enumerate(batches, 1):
+            model.train()(text, labels=text).loss.backward()
+            optimizer.step()
+            sample() if step % 2 == 0 else None
+    summary = recording.run.summary
+    assert [summary["time_s"][phase] for phase in ("startup", "forward", "validation")] == approx([0.05, 0.06, 0.15])
+    assert (summary["time_s"].get("generation"), summary["generated_tokens"]) == (None, None)
+
+
 def test_an_error_is_placed_in_generation():
     loop = Loop(CofTimer())
     follow_generation(loop.recording, loop.recording.patches)

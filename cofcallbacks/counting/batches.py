@@ -131,9 +131,6 @@ class BatchCounter:
         except Exception as error:
             return self._give_up(error)
 
-    def source_for(self, loader: object, known: Conventions) -> Source:
-        return SampleCounter(loader), known.with_collator(getattr(loader, "collate_fn", None))
-
     def count_aside(self, batch: object, source: Source) -> Aside:
         """Leaves the totals as they are. The user's functions need not understand a validation's batch."""
         totals, self.sizes = self.sizes, Sizes()
@@ -175,7 +172,10 @@ class BatchCounter:
         if self._setup:
             self._conventions, own_loaders = self._setup()
             loaders, self._setup = loaders or own_loaders or [None], None
-        self._sources = [self.source_for(loader, self._conventions) for loader in loaders or ()]
+        self._sources = [
+            (SampleCounter(loader), self._conventions.with_collator(getattr(loader, "collate_fn", None)))
+            for loader in loaders or ()
+        ]
 
     def _combined(self, batch: object) -> _Found:
         batches = list(batch.values()) if isinstance(batch, Mapping) else batch

@@ -65,6 +65,12 @@ class Conventions(NamedTuple):
         flattens = type(collator).__name__ == "DataCollatorWithFlattening" or getattr(collator, "padding_free", False)
         return known._replace(never_pads=bool(flattens and not getattr(collator, "pad_to_multiple_of", None)))
 
+    def overruled_by(self, other: "Conventions") -> "Conventions":
+        """By whatever `other` knows."""
+        padding = self if other.pad_id is None else other
+        flags = Conventions(None, *(own or more for own, more in zip(self[1:], other[1:], strict=True)))
+        return flags._replace(pad_id=padding.pad_id, pad_is_text_too=padding.pad_is_text_too)
+
     @property
     def only_pads(self) -> int | None:
         return None if self.pad_is_text_too else self.pad_id

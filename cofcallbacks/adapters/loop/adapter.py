@@ -62,16 +62,17 @@ class LoopAdapter:
         if not learns and validation.claims(role):
             validation.add_call(role)
             return self._cut
+        validation.hand_over_batch()
         self._begin_forward(role, inputs, kwargs)
         if learns:
             self.fetches.conventions = self.fetches.conventions or Conventions().with_model(model)
             steps.learn(role, inputs)
-        elif steps.is_passing or line.holds:
+        elif steps.passes_through(role) or line.holds:
             role.helped(line.steps_done + 1)
         elif role not in steps.doubted:
             steps.doubted.append(role)
         if self.tally.has_batch or self._feeds.waiting:
-            return None if line.steps_done else self._cut
+            return self._pass_ended
         # Without a batch in hand, what follows may be an environment's step as well as the loss.
         if not has_gradients:
             return steps.resume
@@ -108,6 +109,7 @@ class LoopAdapter:
         if self._validation.has_gradients:
             return self._cut
         steps.has_worked = True
+        steps.passes.has_dropped |= self.tally.drop_unreached()
         if not trains:
             return self._aside(BACKWARD)
         self._validation.leave()
@@ -192,6 +194,11 @@ class LoopAdapter:
         last, self._unfed_call = self._unfed_call, None
         if last and (last is role or not has_gradients) and self._line.phase == FORWARD and not self._line.holds:
             self._line.rename(OTHER)
+
+    def _pass_ended(self, output: object, error: BaseException | None) -> None:
+        self.tally.note_output(output)
+        if not self._line.steps_done:
+            self._line.cut()
 
     def _backward_ended(self, result: object, error: BaseException | None) -> None:
         self.steps.resume()

@@ -1,18 +1,27 @@
 """Which loader each batch came from, and which of the batches that were fetched a forward pass takes."""
 
+import copy
 import weakref
 from collections import deque
 
+import torch
 from torch import Tensor
 from torch.utils.data import IterableDataset
 
 from cofcallbacks.adapters.loop.inputs import Marks
 from cofcallbacks.counting.batches import Aside, BatchCounter, Source
+from cofcallbacks.counting.samples import SampleCounter
 from cofcallbacks.counting.texts import Conventions
 
 _SETTINGS = ("batch_size", "num_workers", "pin_memory", "persistent_workers", "prefetch_factor")
 # A loop may fetch all of a step's micro-batches first.
 _PENDING_MOST = 1024
+
+
+def _settings(loader: object) -> dict[str, object]:
+    found = {name: getattr(loader, name, None) for name in _SETTINGS}
+    found["batch_size"] = found["batch_size"] or getattr(getattr(loader, "batch_sampler", None), "batch_size", None)
+    return found | {"iterable_dataset": isinstance(getattr(loader, "dataset", None), IterableDataset)}
 
 
 class Feed:
@@ -21,7 +30,13 @@ class Feed:
     def __init__(self, loader: object) -> None:
         """`loader` is None for an iterator that was made before we listened."""
         self._loader = None if loader is None else weakref.ref(loader)
+        self.settings: dict[str, object] = {}
+        # Read now: a loader that is made in the `for` statement is freed before its first batch.
+        self._samples = SampleCounter(loader)
+        self._by_collator = Conventions().with_collator(getattr(loader, "collate_fn", None))
         self.iterator: weakref.ref[object] | None = None
+        # Until its first fetch: the pass through the same loader that was under way when this one began.
+        self.beside: Feed | None = None
         self.pending: deque[tuple[Aside, Marks]] = deque(maxlen=_PENDING_MOST)
         # Whether a batch of it has led to a backward pass: ever, and in this pass through it.
         self.trains = self.pass_trains = False
@@ -38,17 +53,18 @@ class Feed:
     def loader(self) -> object:
         return self._loader and self._loader()
 
-    def settings(self) -> dict[str, object]:
-        loader = self.loader
-        if loader is None:
-            return {}
-        found = {name: getattr(loader, name, None) for name in _SETTINGS}
-        found["batch_size"] = found["batch_size"] or getattr(getattr(loader, "batch_sampler", None), "batch_size", None)
-        return found | {"iterable_dataset": isinstance(getattr(loader, "dataset", None), IterableDataset)}
+    @property
+    def is_under_way(self) -> bool:
+        """The loop trains on a pass through it, and may go on with that."""
+        return self.pass_trains and not self.is_exhausted and self.has_iterator
+
+    @property
+    def has_iterator(self) -> bool:
+        return self.iterator is not None and self.iterator() is not None
 
     def add(self, batch: object, counter: BatchCounter, known: Conventions) -> None:
         if self._source is None or self._source[0] != known:  # The model is known only once it has run.
-            self._source = known, counter.source_for(self.loader, known)
+            self._source = known, (copy.copy(self._samples), known.overruled_by(self._by_collator))
         self.pending.append((counter.count_aside(batch, self._source[1]), Marks(batch)))
         self.is_stale = False
 
@@ -78,22 +94,31 @@ class Feeds:
 
     def begin_pass(self, loader: object) -> Feed:
         """A batch that is still pending from a finished pass was only looked at."""
-        if (feed := self._by_loader.get(id(loader))) is None or feed.loader is not loader:
+        last = self._by_loader.get(id(loader))
+        last = last if last and last.loader is loader else None
+        if last and not last.is_under_way:
+            feed = last
+        else:  # A loop may evaluate on its training loader in the middle of an epoch. That counts as another loader.
             feed, known = Feed(loader), self._by_loader.items()
+            feed.beside = last
             self._by_loader = {key: other for key, other in known if other.loader is not None} | {id(loader): feed}
-        feed.pass_trains = feed.is_exhausted = False
-        feed.validates = feed.validates and not feed.trains
+        feed.settings, feed.pass_trains, feed.is_exhausted = _settings(loader), False, False
+        feed.validates = feed.validates and not (feed.trains or torch.is_grad_enabled())
         self.drop(feed)
         for other in self.waiting:
             other.is_stale = not other.trains
         return feed
 
     def add_iterator(self, iterator: object, feed: Feed) -> None:
+        if (last := self._by_iterator.get(iterator)) is not None:  # With persistent workers, a loader has only one.
+            last.iterator = None
         self._by_iterator[iterator], feed.iterator = feed, weakref.ref(iterator)
 
     def of(self, iterator: object) -> Feed:
         if (feed := self._by_iterator.get(iterator)) is None:
             self.add_iterator(iterator, feed := Feed(None))
+        if feed.beside:  # Where that pass has gone since, this one is the next epoch.
+            feed.trains, feed.beside = not feed.beside.has_iterator, None
         return feed
 
     def drop(self, feed: Feed) -> None:
@@ -121,7 +146,9 @@ class Feeds:
 
     def _trained_on(self, inputs: list[Tensor]) -> list[Feed]:
         """A new loader beside the known ones counts once the model gets its batch, or once it comes twice running."""
-        fresh = [feed for feed in self.waiting if not feed.validates]
+        # The batch at which the loop broke off an epoch was never trained on.
+        left = [feed for feed in self.waiting if feed.pass_trains and not (feed.is_exhausted or feed.has_iterator)]
+        fresh = [feed for feed in self.waiting if not (feed.validates or feed in left)]
         shown = [
             feed
             for feed in fresh

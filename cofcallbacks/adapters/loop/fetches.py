@@ -33,7 +33,7 @@ class Fetches:
                 self._line.entry.notes["epoch_start"] = True
             return self._resume
         # Starting the first loader's workers is start-up, as under a trainer. So is what came before.
-        if steps.is_open and not any(other.iterator and other.iterator() for other in self._feeds.waiting):
+        if steps.is_open and not any(other.has_iterator for other in self._feeds.waiting):
             self._validation.settle_doubt(feed)
             steps.forget(STARTUP)
         return None
@@ -48,14 +48,18 @@ class Fetches:
             line.enter(DATA)
             return
         validation.settle_doubt(feed)
-        if self.is_blind and line.steps_done and not feed.trains and not torch.is_grad_enabled():
+        has_gradients = torch.is_grad_enabled()
+        if self.is_blind and line.steps_done and not feed.trains and not has_gradients:
             feed.validates = True
-        feed.was_without_gradients = not torch.is_grad_enabled()
+        elif has_gradients and feed.was_without_gradients:
+            feed.validates = False
+        feed.was_without_gradients = not has_gradients
         if (feed.validates or (validation.is_on and feed.was_without_gradients)) and not line.holds:
             steps.fed = feed
             validation.begin()
             return
         validation.leave()
+        steps.skip_sample()
         steps.skip_set_up()
         has_begun = line.steps_done and line.step and not line.step.complete and not validation.can_take_the_entry
         if has_begun and not feed.trains:
@@ -67,19 +71,27 @@ class Fetches:
         if isinstance(error, StopIteration):
             feed.is_exhausted = True
             self._exhausted(feed)
-        elif error is not None or self._validation.is_on:
+        elif error is not None:
+            self._resume()
+        elif self._validation.is_on:
+            if not feed.was_without_gradients:  # The loop may begin to train on this one.
+                self._feeds.drop(feed)
+                self._count(feed, batch)
             self._resume()
         else:
             self._line.enter(OTHER)
             if feed.trains:  # Nothing more can belong to the last step.
                 self._line.deliver_last_step()
-            self._recording.timing(feed.add, batch, self._recording.counter, self.conventions or Conventions())
+            self._count(feed, batch)
             self._feeds.waiting[feed] = None
             self._steps.fetched(feed)
             if self.is_blind:
                 self._line.enter(FORWARD)
             else:
                 self._steps.resume()
+
+    def _count(self, feed: Feed, batch: object) -> None:
+        self._recording.timing(feed.add, batch, self._recording.counter, self.conventions or Conventions())
 
     def _exhausted(self, feed: Feed) -> None:
         line, steps = self._line, self._steps

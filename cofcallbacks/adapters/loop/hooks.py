@@ -109,6 +109,12 @@ class Hooks:
             with contextlib.suppress(TypeError, AttributeError):  # A class that takes no attribute.
                 self._on_classes.put(kind, CALL_IN_PLACE, self.model_calls)
 
+    def _listen_again(self) -> None:
+        """Where cloudpickle loads a class that exists already, it writes the pickled attributes over ours."""
+        for kind in self._called_classes:
+            if vars(kind).get(CALL_IN_PLACE, self) is None:
+                self._listen_to_class(kind)
+
     @never_compiled
     def _around_model(self, module: Module, call: Method) -> Method:
         if private.is_bare(module):
@@ -127,6 +133,8 @@ class Hooks:
             self.traced_update = optimizer
         else:
             unseen_by_dynamo(self._updated, optimizer)
+            if self.model_calls.was_pickled:
+                unseen_by_dynamo(self._listen_again)
 
     def _patch(self, module: ModuleType) -> None:
         for path, event in TARGETS[module.__name__].items():

@@ -78,7 +78,7 @@ class ModelCalls:
 
     def __init__(self, around: Callable[[Module, Callable[..., object]], Callable[..., object]]) -> None:
         self._around = around
-        self.is_deaf = False
+        self.is_deaf = self.was_pickled = False
 
     @never_compiled
     def __get__(self, module: Module | None, kind: type | None = None) -> object:
@@ -95,6 +95,11 @@ class ModelCalls:
 
     def __delete__(self, module: Module) -> None:
         module.__dict__.pop(CALL_IN_PLACE, None)
+
+    def __reduce__(self) -> tuple[type[None], tuple[()]]:
+        """dill and cloudpickle copy a script's classes whole. The copy gets the None that it would have inherited."""
+        self.was_pickled = True
+        return type(None), ()
 
 
 def optimizer_steps_under_way() -> int:
@@ -117,6 +122,12 @@ def unwrapped(module: Module) -> Module:
     while inner := [child for name, child in module._modules.items() if name in _WRAPPED and child is not None]:
         module = inner[0]
     return module
+
+
+def notes_of_node(tensor: torch.Tensor) -> dict[str, object] | None:
+    """Of a view's base, since a view gets a new node whenever it is changed in place."""
+    node: Any = (tensor if tensor._base is None else tensor._base).grad_fn
+    return None if node is None else node.metadata
 
 
 def is_set_up_by(fabric: object, module: Module) -> bool:

@@ -54,6 +54,11 @@ class Steps:
         """The step under way has not yet shown that it is one."""
         return self.is_open and not (self.has_backward or self.is_passing)
 
+    def passes_through(self, role: Role) -> bool:
+        """Of a call that does not learn. A pass may be given up, or wait, while another loader is evaluated on."""
+        is_apart = self.fed and not self.fed.pass_trains and role.was_in_eval_mode and not role.had_gradients
+        return self.is_passing and not is_apart
+
     def work(self, phase: str) -> None:
         """Probes hear of a boundary only within a step, so a new one begins in `other`."""
         if not self.is_open:
@@ -88,6 +93,9 @@ class Steps:
 
     def forget(self, span: str) -> None:
         """What has run since the last backward pass was no training."""
+        if not (self.line.steps_done or self.has_backward):
+            for role in self.roles:
+                role.rolls_out = False
         self.tally.drop_taken()
         self.doubted.clear()
         self.is_passing = self._has_taken = False
@@ -104,6 +112,12 @@ class Steps:
         line = self.line
         is_first = not (line.steps_done or self.has_backward or self.tally.has_batch or self.updates_under_way)
         if is_first and self.is_open and not line.holds and line.now_s() - line.last_s > _SET_UP_PAUSE_S:
+            self.forget(STARTUP)
+
+    def skip_sample(self) -> None:
+        """A batch is about to be fetched. What was generated before the first one was no rollout."""
+        is_first = not (self.line.steps_done or self.fed or self.line.holds) and self.is_fresh
+        if is_first and any(role.rolls_out for role in self.roles):
             self.forget(STARTUP)
 
     def drop_long_tail(self) -> None:

@@ -7,7 +7,7 @@ from typing import SupportsInt
 from torch import Tensor
 
 from cofcallbacks.adapters.loop.feeds import Feed, Feeds
-from cofcallbacks.counting.batches import Aside
+from cofcallbacks.adapters.loop.taken import Taken
 from cofcallbacks.recording.entry import Entry
 from cofcallbacks.recording.recording import Recording
 
@@ -20,7 +20,7 @@ class Tally:
     def __init__(self, recording: Recording, feeds: Feeds) -> None:
         self._recording, self._feeds = recording, feeds
         # A batch counts only once a backward pass has followed.
-        self._taken: list[list[tuple[Feed, Aside | None]]] = []
+        self._taken: list[Taken] = []
         self._backwards = 0
         # A script that counts before its first forward pass counts each step ahead of it.
         self._counts_ahead: bool | None = None
@@ -34,10 +34,22 @@ class Tally:
 
     def take(self, inputs: list[Tensor]) -> None:
         if taken := self._feeds.take(inputs):
-            self._taken.append(taken)
+            self._taken.append(Taken(taken))
+
+    def note_output(self, output: object) -> None:
+        if self._taken:
+            self._taken[-1].note_output(output)
+
+    def drop_unreached(self) -> bool:
+        """As a backward pass begins. Whether the loop has left a batch's loss behind, as where it was not finite."""
+        before = len(self._taken)
+        self._taken[:-1] = [taken for taken in self._taken[:-1] if taken.is_in_reach]
+        for taken in self._taken:
+            taken.note_backward()
+        return len(self._taken) < before
 
     def has_taken_from(self, feed: Feed) -> bool:
-        return any(source is feed for taken in self._taken for source, _ in taken)
+        return any(source is feed for taken in self._taken for source, _ in taken.batches)
 
     def drop_taken(self) -> None:
         self._taken.clear()
@@ -47,9 +59,9 @@ class Tally:
         self._backwards += is_new_backward
         self._counts_ahead = bool(self._counts_ahead)
         for taken in self._taken:
-            for place, (feed, aside) in enumerate(taken):
+            for place, (feed, aside) in enumerate(taken.batches):
                 if not feed.trains:
-                    recording.record.add_settings(feed.settings())
+                    recording.record.add_settings(feed.settings)
                 feed.trains = feed.pass_trains = True
                 feed.validates = False
                 if aside is None:

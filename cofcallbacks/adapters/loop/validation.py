@@ -35,7 +35,9 @@ class Validation:
             return not (
                 role.helped_step == line.steps_done and not role.is_trained and role is not self.role and not fed
             )
-        if not line.steps_done or steps.is_passing or steps.updates_under_way or line.holds or role.had_gradients:
+        if not line.steps_done or steps.updates_under_way or line.holds:
+            return False
+        if role.had_gradients or steps.passes_through(role):
             return False
         if role.helped_step >= line.steps_done or role.helps_if_again == line.steps_done:
             return False
@@ -48,6 +50,12 @@ class Validation:
         self.role = role
         if not role.is_trained or self._feeds.has_training_batch():
             role.helps_if_again = self._line.steps_done + 1
+
+    def hand_over_batch(self) -> None:
+        """A forward pass begins. Where a validation's pass goes on, its last batch is for that."""
+        if self.is_on and (fed := self._steps.fed) and fed.validates and fed.pending and fed.has_iterator:
+            fed.validates = False
+            self._feeds.waiting[fed] = None
 
     def settle_doubt(self, next_feed: Feed | None) -> None:
         """Models have run on a batch, and no backward pass has followed. `next_feed` is about to give another."""
