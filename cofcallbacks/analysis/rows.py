@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from cofcallbacks.analysis import database
 from cofcallbacks.analysis.columns import sql_names, tables_of
+from cofcallbacks.analysis.held_up import move_waits
 from cofcallbacks.analysis.phases import step_phases
 from cofcallbacks.errors import InputError, suggest
 from cofcallbacks.schema import DATA, FORMAT, STARTUP, warmup_steps
@@ -58,9 +59,21 @@ class Rows:
             self._tables[name] = read_table(name, [self.segment]) if self.segment.files(name) else empty
         return self._tables[name]
 
-    @cached_property
+    @property
     def steps(self) -> pd.DataFrame:
         """Only the columns that analysis uses, plus `warm_up` and `steady`. The steady rows come first, in no order."""
+        return self._steps_and_spans[0]
+
+    @property
+    def phase_spans(self) -> pd.DataFrame:
+        return self._steps_and_spans[1]
+
+    @cached_property
+    def _steps_and_spans(self) -> tuple[pd.DataFrame, pd.DataFrame]:
+        steps, spans = self._read_steps(), self.table("spans")
+        return steps, move_waits(steps, spans[spans["kind"] == "phase"], self.step_phases)
+
+    def _read_steps(self) -> pd.DataFrame:
         steps = self._read_numbers("steps", (*_STEP_COLUMNS, *self._times, *(_LAGS if self.on_device else ())))
         first, last = (steps["step"].min(), steps["step"].max()) if len(steps["step"]) else (0, 0)
         steps["warm_up"] = steps["step"] < first + warmup_steps(int(last - first) + 1)
@@ -99,11 +112,6 @@ class Rows:
         types, in_sql = self.columns[table], sql_names(self.columns[table])
         numbers = {name: _plain(name, types[name], fetched.pop(in_sql[name])) for name in names}
         return {"rank": np.ma.getdata(fetched["rank"]), **numbers}
-
-    @cached_property
-    def phase_spans(self) -> pd.DataFrame:
-        spans = self.table("spans")
-        return spans[spans["kind"] == "phase"]
 
     @cached_property
     def covered_s(self) -> "pd.Series[float]":

@@ -20,6 +20,7 @@ class Evidence(Enum):
     DATA_WAIT = "A step waits {wait_s} for data, {share:.0%} of its {step_s}."
     PHASE_TOOK = "{phase:capital} took {lost_s}, {share:.0%} of the run."
     PHASE_TOOK_AT_STEPS = "{phase:capital} took {lost_s}, {share:.0%} of the run, at {times} of {steps} steps."
+    OTHERS_WAIT = "Rank {rank} does all or most of it, and the other ranks wait for it."
     OTHER_IN_STEPS = "{other_code} took {lost_s}, {share:.0%} of the run, most of it within steps."
     OTHER_BETWEEN_STEPS = "{other_code} took {lost_s}, {share:.0%} of the run, most of it {outside_steps}."
     LOADING_IN_OTHER = "The wait for data could not be seen, so the loading lies in other too."
@@ -74,6 +75,7 @@ class Remedy(Enum):
     LASTING_WORKERS = "Keep workers alive between epochs with {persistent_workers}, or make epochs longer."
     VALIDATE_LESS = "Validate less often, or on fewer batches."
     VALIDATE_FEWER_EPOCHS = "Validate after fewer epochs, or on fewer batches."
+    SHARE_VALIDATION = "Or give every rank an equal share of its batches."
     SAVE_LESS = "Save less often, or in the background with `torch.distributed.checkpoint.async_save`."
     SAVE_FEWER_STEPS = "Save at fewer steps, or in the background with `torch.distributed.checkpoint.async_save`."
     SPLIT_OTHER = 'Split it to find the slow part: put each in `with cofphase("name"):`.'

@@ -37,6 +37,15 @@ def _compiling_s(case: Case, phase: str) -> float:
     return float((turns.loc[turns["compiled"], "total_s"] - usual_s).clip(lower=0).sum())
 
 
+def _awaited_rank(case: Case, phase: str) -> int | None:
+    """The rank that the others waited for most, where their waiting is much of the phase."""
+    spans = case.rows.phase_spans[case.rows.phase_spans["name"] == phase]
+    waits_s = spans.groupby("waited_for")["duration_s"].sum()
+    if waits_s.empty or waits_s.max() < 0.2 * spans["duration_s"].sum():
+        return None
+    return int(waits_s.index[int(waits_s.argmax())])
+
+
 def _large_share(case: Case, phase: str, share_least: float, remedy: Remedy) -> Finding | None:
     # From the summary, which has the span too that a running or killed rank is in.
     lost_s = (case.summary["time_s"][phase] or 0.0) - case.outside_steps(phase, "own_s") - _compiling_s(case, phase)
@@ -46,7 +55,12 @@ def _large_share(case: Case, phase: str, share_least: float, remedy: Remedy) -> 
     times = min(int(case.outside_steps(phase, "times")), steps)
     evidence = Evidence.PHASE_TOOK_AT_STEPS if times else Evidence.PHASE_TOOK
     figures: Quoted = {"phase": phase, "lost_s": lost_s, "share": case.share(lost_s), "times": times, "steps": steps}
-    return Finding(phase, [evidence], [remedy], figures, case.speedup(lost_s))
+    if (rank := _awaited_rank(case, phase)) is None:
+        return Finding(phase, [evidence], [remedy], figures, case.speedup(lost_s))
+    remedies = [remedy, Remedy.SHARE_VALIDATION] if phase == VALIDATION else [remedy]
+    return Finding(
+        phase, [evidence, Evidence.OTHERS_WAIT], remedies, {**figures, "rank": rank}, case.speedup(lost_s), rank
+    )
 
 
 def slow_validation(case: Case) -> Finding | None:
