@@ -89,6 +89,45 @@ def test_an_evaluation_and_a_record_that_lost_its_steps_are_not_told_that_there_
     assert "No step was seen" not in terminal("test") + terminal("lost")
 
 
+GUESSES = dict.fromkeys(("data", "h2d", "forward", "optimizer"), "a guess from the lack of rows")
+NO_STEPS = {"steps": 0, "spans": [{"name": "startup", "duration_s": 3}], "unseen": GUESSES}
+
+
+@pytest.mark.parametrize(
+    ("ending", "ranks", "reason"),
+    [
+        ("unfinished", 1, "the run is still going, or was killed, and no step has been written"),
+        ("interrupted", 1, "the run ended before a step was written"),
+        ("failed", 1, "the run ended before a step was written"),
+        ("completed", 2, "the record is incomplete"),
+    ],
+)
+def test_a_run_cut_short_before_it_wrote_a_step_gets_no_guess_at_why(ending, ranks, reason):
+    write_segment(manifest=TORCH | {"ranks": ranks}, status=ending, **NO_STEPS)
+    summary = load_run("cof").summary
+    keys = [*(f"time_s.{phase}" for phase in (*GUESSES, "backward")), "step_s", "samples", "generated_tokens"]
+    assert {key: summary["unmeasured"].get(key) for key in keys} == dict.fromkeys(keys, reason)
+    assert (summary["time_s"]["backward"], summary["time_s"]["startup"]) == (None, 3)
+    for said in (terminal(short=False), page()):
+        assert ("a guess" in said, "No step was seen" in said, "none to time" in said) == (False, False, False)
+
+
+def test_a_run_that_completed_without_a_step_gets_no_guess_either():
+    write_segment(manifest=TORCH, **NO_STEPS)
+    assert load_run("cof").summary["unmeasured"]["time_s.forward"] == "no step was recorded"
+
+
+def test_a_rank_that_wrote_no_step_hides_no_phase_of_the_others():
+    folder = write_segment(ranks=2, manifest=TORCH, unseen=GUESSES, row=lambda step: {"data_s": 0.1})
+    as_rank(folder, 1, status="unfinished", **NO_STEPS | {"step": 1})
+    assert sorted(load_run("cof").rows.unseen) == ["h2d", "optimizer"]
+
+
+def test_lost_steps_may_have_generated():
+    (write_segment() / "rank-0/steps.jsonl").write_text("")
+    assert load_run("cof").summary["unmeasured"]["generated_tokens"] == "the record is incomplete"
+
+
 def generating(every=1, generation_s=0.5, tokens=100, **columns):
     def row(step):
         return columns | ({} if step % every else {"generation_s": generation_s, "generated_tokens": tokens})

@@ -5,7 +5,7 @@ import pandas as pd
 from cofcallbacks.analysis.figures import Figures
 from cofcallbacks.analysis.gaps import INCOMPLETE, Gaps
 from cofcallbacks.analysis.rows import Rows
-from cofcallbacks.analysis.timing import sharing_ranks, total
+from cofcallbacks.analysis.timing import NO_STEPS, sharing_ranks, total, why_no_steps
 from cofcallbacks.schema import GENERATION
 
 NO_GENERATION = "no step generated any token"
@@ -29,7 +29,8 @@ def _rate_per_s(rows: Rows) -> float | None:
 def add_generation(rows: Rows, gaps: Gaps, figures: Figures) -> None:
     steps = rows.steps.loc[generates(rows.steps), ["step", _COUNT]]
     if steps.empty:
-        figures.lack(NO_GENERATION, _COUNT, _RATE)
+        unknown = INCOMPLETE if "steps" in gaps.tables else why_no_steps(rows, gaps)
+        figures.lack(unknown if unknown and unknown != NO_STEPS else NO_GENERATION, _COUNT, _RATE)
     # Without the manifest, nothing says which ranks share a batch.
     elif not rows.segment.manifest or rows.steps["rank"].nunique() < rows.segment.ranks:
         figures.lack(INCOMPLETE, _COUNT, _RATE)

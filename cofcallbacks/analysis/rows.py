@@ -151,9 +151,12 @@ class Rows:
             in_steps = steps.loc[steps[f"{phase}_s"] > 0, "rank"].unique() if phase in self.step_phases else ()
             return {*in_steps, *spans.loc[spans["name"] == phase, "rank"]}
 
+        # Beside ranks that wrote steps, one that wrote none shows nothing of what it could see.
+        with_steps = set(self.steps["rank"].unique())
         return {
             phase: reason
             for rank, status in reversed(self.segment.statuses.items())
+            if rank in with_steps or not with_steps
             for phase, reason in status.unseen.items()
             if rank not in ranks_with(phase)
         }

@@ -10,6 +10,7 @@ from cofcallbacks.analysis.advice.sentences import Note
 from cofcallbacks.analysis.advice.voice import Voice
 from cofcallbacks.analysis.figures import Figures
 from cofcallbacks.analysis.gaps import INCOMPLETE, Gaps
+from cofcallbacks.analysis.outcome import status_of
 from cofcallbacks.analysis.phases import in_order
 from cofcallbacks.analysis.rows import Rows
 from cofcallbacks.analysis.summary_types import Spread
@@ -18,10 +19,24 @@ from cofcallbacks.schema.facts import FlopsFacts
 from cofcallbacks.schema.status import COUNTING, RECORDING
 
 NO_STEPS = "no step was recorded"
+ENDED_BEFORE_A_STEP = "the run ended before a step was written"
+NO_STEP_YET = "the run is still going, or was killed, and no step has been written"
 NO_STEADY_STEPS = "no step was left after the warm-up and the profiled steps"
 # A step's times are each rounded to a tenth of this.
 _ROUNDING_S = 1e-6
 _UNCOUNTED = {"samples": Note.NO_SAMPLES, "tokens": Note.NO_TOKENS}
+
+
+def why_no_steps(rows: Rows, gaps: Gaps) -> str | None:
+    """None where there are some. Only a whole record of a run that completed shows that it made none."""
+    if not rows.steps.empty:
+        return None
+    if gaps.steps or gaps.reasons:
+        return INCOMPLETE
+    status = status_of(rows.segment)
+    if status == "completed" or rows.manifest.stage != "fit":
+        return NO_STEPS
+    return NO_STEP_YET if status == "unfinished" else ENDED_BEFORE_A_STEP
 
 
 def _totals_s(steps: pd.DataFrame, spans: pd.DataFrame, phases: Sequence[str], clock: str) -> "pd.Series[float]":
@@ -88,7 +103,7 @@ def _add_wall_alone(rows: Rows, figures: Figures) -> None:
     figures.unmeasured |= {f"time_s.{phase}": INCOMPLETE for phase in figures["time_s"]}
 
 
-def _add_phases(rows: Rows, figures: Figures, voice: Voice) -> None:
+def _add_phases(rows: Rows, figures: Figures, voice: Voice, no_steps: str | None) -> None:
     totals_s = phase_totals_s(rows)
     launcher_s = rows.segment.launcher.duration_s if rows.segment.launcher else None
     if not totals_s and launcher_s is not None:
@@ -103,6 +118,10 @@ def _add_phases(rows: Rows, figures: Figures, voice: Voice) -> None:
     if H2D not in totals_s:
         unknown[H2D] = voice.say([Note.NO_COPY])
     unknown |= {phase: reason for phase, reason in rows.unseen.items() if not totals_s.get(phase)}
+    if no_steps and rows.manifest.stage == "fit":
+        # Without a step's row, nothing shows why a phase has no time. That of a step cut short lies in `other`.
+        lacking = (phase for phase in rows.step_phases if phase in time_s and phase not in (*totals_s, OTHER))
+        unknown |= dict.fromkeys(unknown if no_steps == NO_STEPS else (*unknown, *lacking), no_steps)
     if not rows.segment.statuses:
         unknown = {phase: rows.absent("CofTimer") for phase in time_s if phase not in totals_s}
     figures.values["time_s"] = {
@@ -144,11 +163,11 @@ def _add_own_cost(rows: Rows, figures: Figures) -> None:
 def add_timing(rows: Rows, gaps: Gaps, figures: Figures, voice: Voice) -> None:
     steps, steady = rows.steps, rows.steady
     figures.values["steps"] = gaps.steps
+    no_steps = why_no_steps(rows, gaps)
     if gaps.in_time:
         _add_wall_alone(rows, figures)
     else:
-        _add_phases(rows, figures, voice)
-    no_steps = (INCOMPLETE if gaps.steps else NO_STEPS) if steps.empty else None
+        _add_phases(rows, figures, voice, no_steps)
     no_steady = no_steps or (NO_STEADY_STEPS if steady.empty else None)
     figures.put("step_s", None if no_steady else spread_s(steady["step_s"]), no_steady or "")
     figures.values["phase_s"] = {phase: spread_s(steady[f"{phase}_s"].fillna(0)) for phase in rows.phases_in(steady)}

@@ -59,7 +59,7 @@ class ProfileProbe(Probe):
             self.wake_step = math.inf
             self.context.out.lack(self.name, _NOT_BY_DEFAULT)
             return
-        too_short = f"the run ended within its first {self._skip_steps} steps; lower CofProfiler(skip_steps=...)"
+        too_short = f"no step after the first {self._skip_steps} was recorded; lower CofProfiler(skip_steps=...)"
         self.context.out.lack(self.name, too_short if is_fit else "only training steps are profiled")
 
     def wake(self, step: int) -> None:

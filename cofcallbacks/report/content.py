@@ -101,13 +101,16 @@ def later_note(summary: Summary) -> str | None:
 
 
 def no_step_notice(summary: Summary) -> tuple[str, str] | None:
-    """A heading and its text, for a recording of a training in which nothing trained."""
+    """A heading and its text, for a recording of a training that has no step."""
     if summary["stage"] == "command":
         return "No training step was seen", "The figures are of the command as a whole."
     if summary["stage"] != "fit" or summary["steps"] or not summary["complete"]:
         return None
-    heading = "No step was seen so far" if summary["status"] == "unfinished" else "No step was seen"
-    return heading, Voice(summary["framework"], {}).say([Note.NO_STEP])
+    if summary["status"] == "unfinished":
+        return "No step has been written", "The run is still going, or was killed."
+    if summary["status"] != "completed":
+        return "No step was written", "The run ended before that."
+    return "No step was seen", Voice(summary["framework"], {}).say([Note.NO_STEP])
 
 
 def is_clean(summary: Summary) -> bool:
