@@ -133,3 +133,24 @@ def test_tied_weights_count_once_and_sparse_gradients_count():
     split = state_bytes("cpu", model, [None]) | gradient_bytes("cpu", model)
     assert (split["parameters_bytes"], split["optimizer_bytes"]) == (160, 0)
     assert 0 < split["gradients_bytes"] <= 48
+
+
+@pytest.mark.recent_torch
+def test_a_module_that_fsdp_leaves_gathered_counts_as_its_shards():
+    """This also fails when one of FSDP2's private names moves."""
+    from torch.distributed.fsdp import fully_shard
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch.distributed.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
+    try:
+        mesh = torch.distributed.device_mesh.init_device_mesh("cpu", (2,))
+        net = torch.nn.Sequential(torch.nn.Linear(8, 8, bias=False), torch.nn.Linear(8, 4, bias=False))
+        fully_shard(net[0], mesh=mesh)
+        fully_shard(net, mesh=mesh)
+        before = state_bytes("cpu", net, [])
+        with torch.no_grad():
+            net(torch.ones(1, 8))
+        assert before["parameters_bytes"] == state_bytes("cpu", net, [])["parameters_bytes"] == 4 * (64 + 32) // 2
+        assert not hasattr(net[1].weight, "to_local"), "the root is no longer left gathered"
+    finally:
+        torch.distributed.destroy_process_group()

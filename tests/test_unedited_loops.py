@@ -48,7 +48,8 @@ def test_each_phase_has_its_delay_and_the_weights_do_not_change(kind, sharding):
     assert all(summary["phase_s"][phase]["p50"] >= delay_s for phase, delay_s in DELAYS.items())
     assert summary["time_s"]["validation"] >= 0.08 and summary["time_s"]["checkpoint"] >= 0.1 / ranks
     assert sum(filter(None, summary["time_s"].values())) == approx(summary["wall_s"])
-    assert summary["memory"]["gradients_bytes"] == (544 if sharding == "fsdp" else 1088)
+    for part in ("parameters", "gradients"):
+        assert summary["memory"][f"{part}_bytes"] == (544 if sharding == "fsdp" else 1088)
     assert done.stderr.count("whole step") == 1
 
 

@@ -6,7 +6,7 @@ from itertools import chain
 import torch
 
 from cofcallbacks.errors import Unavailable
-from cofcallbacks.probes import memory_zero
+from cofcallbacks.probes import memory_fsdp, memory_zero
 
 # The bytes of each part, or why they are not known.
 Split = Mapping[str, int | str]
@@ -47,6 +47,10 @@ def _or_why_not(measure: Callable[[], int]) -> int | str:
 def state_bytes(kind: str, model: torch.nn.Module, optimizers: Sequence[object]) -> Split:
     zero = memory_zero.zero_optimizers(model, optimizers)
 
+    def parameters_bytes() -> int:
+        shards = memory_fsdp.shards(model)
+        return _bytes_on(kind, (shards.get(id(weights), weights) for weights in memory_zero.parameters(model, zero)))
+
     def optimizer_bytes() -> int:
         states = [*map(memory_zero.state, zero), *(getattr(optimizer, "state", None) for optimizer in optimizers)]
         if not zero:
@@ -55,7 +59,7 @@ def state_bytes(kind: str, model: torch.nn.Module, optimizers: Sequence[object])
         return _bytes_on(kind, [*weights, *_tensors(states)]) - _bytes_on(kind, weights)
 
     return {
-        "parameters_bytes": _or_why_not(lambda: _bytes_on(kind, memory_zero.parameters(model, zero))),
+        "parameters_bytes": _or_why_not(parameters_bytes),
         "optimizer_bytes": _or_why_not(optimizer_bytes),
     }
 
