@@ -64,6 +64,16 @@ def test_the_time_before_the_first_step_is_start_up_with_the_imports(trains):
     assert 1.5 < summary["time_s"]["startup"] < summary["wall_s"] < summary["launcher"]["duration_s"]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("trains", [TRAIN, "from support import planted; planted.train('lightning', [])"])
+def test_a_sweep_leaves_the_imports_out_for_a_loop_as_for_a_trainer(trains):
+    script(f"import sys, time; sys.path.insert(0, {str(ROOT / 'tests')!r}); time.sleep(1.5); import torch", trains)
+    run(COF_SWEEP, write_json("grid.json", {"program": "train.py", "parameters": {"mode": ["a"]}}))
+    (record,) = map(load_run, Path("cof_sweeps/grid/runs").iterdir())
+    assert (record.summary["steps"], record.rows.segment.statuses[0].launch_s) == (6, 0)
+    assert record.summary["wall_s"] < record.summary["launcher"]["duration_s"] - 1.5
+
+
 def test_a_script_with_its_own_recording_gets_one_segment_with_the_providers_too():
     block = "".join(f"    {line}\n" for line in TRAIN.splitlines()) + "    recording.log(loss=2)"
     head = "from cofcallbacks import cofphase, cofrecord, CofTimer\nimport torch"
