@@ -1,6 +1,7 @@
 """The tools placed by hand, and the environment report."""
 
 import csv
+import gc
 import importlib.metadata
 import json
 import re
@@ -191,6 +192,7 @@ def test_under_a_trainer_they_land_in_its_record_and_loggers(framework, clock, c
 def test_cofmem_reads_the_host_and_keeps_out_of_the_timers_file(capsys, coftimer, cofmem, cofcsv):
     coftimer.set_writer("csv, TB", name="run")
     cofmem.set_writer("csv,tb,warn", name="run")
+    gc.collect()  # Or the heap may lose earlier tests' garbage meanwhile.
     before = cofmem("before")
     tensor = torch.ones(64 * MIB)
     during = cofmem("during")

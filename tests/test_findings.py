@@ -51,6 +51,7 @@ def test_a_wait_is_found_and_its_speedup_is_what_removing_it_gives(
 
 @pytest.mark.trainer
 def test_a_host_leak(framework):
+    gc.collect()  # Or the heap may lose earlier tests' garbage meanwhile.
     kept = []
     leak = {"forward": lambda call: kept.append(torch.ones(MIB))}
     summary = trained(framework, lambda clock: Plant(clock.sleep, leak, **HEALTHY), steps=60)

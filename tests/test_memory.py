@@ -1,6 +1,9 @@
+import gc
+
 import pytest
 import torch
 from pytest import approx
+from support.commands import python
 from support.planted import Plant, train
 from support.records import Loop
 from support.simulated import Gpu
@@ -19,8 +22,15 @@ def spike(gpu, size_bytes):
     return lambda: (gpu.allocate(size_bytes), gpu.allocate(-size_bytes))
 
 
+def recorded_alone(code):
+    """In a process of its own. Here a tensor could get pages that an earlier test has freed, and left resident."""
+    python(f"import torch\nfrom cofcallbacks import CofMem\nfrom support.records import Loop\nMIB = {MIB}\n{code}")
+    return load_run("cof")
+
+
 @pytest.mark.trainer
 def test_a_128_mib_activation_shows_in_mm_and_in_the_split(framework):
+    gc.collect()  # Or the heap may lose earlier tests' garbage meanwhile.
     held = []
     actions = {"forward": lambda call: held.append(torch.ones(32 * MIB)), "backward": lambda call: held.clear()}
     train(framework, [CofMem(device=Device())], Plant(actions=actions))  # A new device owns the peak that it finds.
@@ -57,6 +67,7 @@ def test_a_peak_in_validation_is_named_and_one_between_samples_is_not_guessed():
 
 
 def test_a_leak_between_samples_is_not_put_down_to_other():
+    gc.collect()
     kept = []
     summary = Loop(CofMem()).steps(35, forward=lambda: kept.append(torch.empty(MIB))).finish().summary
     assert summary["memory"]["mm_bytes"] > 140 * MIB
@@ -65,12 +76,14 @@ def test_a_leak_between_samples_is_not_put_down_to_other():
 
 @pytest.mark.parametrize(("earlier_peak_mib", "phase"), [(0, "validation"), (512, None)])
 def test_an_evaluation_that_sets_the_hosts_peak_and_frees_it_again(earlier_peak_mib, phase):
-    host_memory.HostMemory().reset_peak()
-    torch.ones(earlier_peak_mib * MIB, dtype=torch.uint8)
-    held = []
-    loop = Loop(CofMem()).steps(5, forward=lambda: held.append(torch.ones(10 * MIB)), backward=held.clear)
-    loop.span("validation", lambda: torch.ones(64 * MIB))
-    assert loop.steps(5).finish().summary["memory"]["peak_phase"] == phase
+    run = recorded_alone(f"""
+torch.ones({earlier_peak_mib} * MIB, dtype=torch.uint8)
+held = []
+loop = Loop(CofMem()).steps(5, forward=lambda: held.append(torch.ones(10 * MIB)), backward=held.clear)
+loop.span("validation", lambda: torch.ones(64 * MIB))
+loop.steps(5).recording.close()
+""")
+    assert run.summary["memory"]["peak_phase"] == phase
 
 
 def test_somebody_elses_reset_does_not_lower_mm():
@@ -104,8 +117,8 @@ def test_resets_give_each_phase_its_own_peak():
 
 
 def test_resets_on_the_host_see_a_tensor_that_is_freed_within_its_phase():
-    loop = Loop(CofMem(reset_peak=True)).steps(2, forward=lambda: torch.ones(32 * MIB).sum())
-    peaks = loop.finish().table("memory").groupby("phase")["phase_peak_bytes"].max()
+    run = recorded_alone("Loop(CofMem(reset_peak=True)).steps(2, forward=lambda: torch.ones(32 * MIB).sum()).finish()")
+    peaks = run.table("memory").groupby("phase")["phase_peak_bytes"].max()
     assert peaks["forward"] - peaks["backward"] == approx(128 * MIB, abs=16 * MIB)
 
 
