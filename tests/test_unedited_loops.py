@@ -74,6 +74,14 @@ def test_a_sweep_leaves_the_imports_out_for_a_loop_as_for_a_trainer(trains):
     assert record.summary["wall_s"] < record.summary["launcher"]["duration_s"] - 1.5
 
 
+def test_a_sweep_has_the_start_of_the_first_loaders_workers():
+    slow = "class Slow(list):\n    def __iter__(self):\n        time.sleep(0.5)\n        return super().__iter__()"
+    script("import time, torch", slow, TRAIN.replace("1), 2)", "1), 2, sampler=Slow(range(12)), num_workers=1)"))
+    run(COF_SWEEP, write_json("grid.json", {"program": "train.py", "parameters": {"mode": ["a"]}}))
+    (record,) = map(load_run, Path("cof_sweeps/grid/runs").iterdir())
+    assert (record.summary["steps"], record.summary["time_s"]["startup"] >= 0.5) == (6, True)
+
+
 def test_a_script_with_its_own_recording_gets_one_segment_with_the_providers_too():
     block = "".join(f"    {line}\n" for line in TRAIN.splitlines()) + "    recording.log(loss=2)"
     head = "from cofcallbacks import cofphase, cofrecord, CofTimer\nimport torch"

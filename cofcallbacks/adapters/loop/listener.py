@@ -27,6 +27,7 @@ from cofcallbacks.schema import SPAN_PHASES
 
 # A script that only runs a model gets its record after this long, so that a kill leaves one.
 _TENTATIVE_S = 10.0
+_LOADING = ("iterate", "fetch")
 
 
 class Listener:
@@ -93,10 +94,10 @@ class Listener:
             recording.close(error)
 
     def hear(self, event: Event, args: tuple[Any, ...], kwargs: dict[str, Any]) -> End | None:
-        if event == "iterate":
-            return self._iterate(args[0])
         if not self.is_training:
             self._prepare(event, args, kwargs)
+        if event == "iterate":
+            return self._iterate(args[0])
         if (adapter := self._listening()) is None:
             return None
         match event:
@@ -144,7 +145,7 @@ class Listener:
             self.start(args[0])
         elif event in ("backward", "engine_backward"):
             self.start(next(iter(self.models.called()), None))
-        elif self.recording is None and (event == "fetch" or (event == "update" and _has_closure(args, kwargs))):
+        elif self.recording is None and (event in _LOADING or (event == "update" and _has_closure(args, kwargs))):
             self.start(None)
         if (recording := self.recording) is None or self._listening() is None:
             return
