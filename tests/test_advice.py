@@ -79,6 +79,7 @@ FAULTS = [
     ("validation", span("validation")),
     ("validation", span("validation", settings={"val_check_interval": 1.0, "eval_strategy": "epoch"})),
     ("validation", each_step(validation_s=0.1) | {"phases": ["validation"]}),
+    ("validation", {"spans": [{"name": "validation", "step": 8, "duration_s": 5}]}, at_step_9(backward_s=5)),
     ("checkpoint", span("checkpoint")),
     ("checkpoint", span("checkpoint", settings={"save_strategy": "steps"})),
     ("other", span("other")),

@@ -17,8 +17,8 @@ def slower(column, time_s, steps):
     return lambda step: {column: time_s} if step in steps else {}
 
 
-def summary_of(first, second):
-    as_rank(write_segment(ranks=2, manifest={"framework": "torch"}, **first), 1, **second)
+def summary_of(first, second, framework="torch"):
+    as_rank(write_segment(ranks=2, manifest={"framework": framework}, **first), 1, **second)
     return load_run("cof").summary
 
 
@@ -63,6 +63,12 @@ def test_a_real_stall_after_a_validation_is_found(second_s, rank):
     summary = summary_of(first, second)
     assert kinds(summary) == [("stall", None), ("validation", rank)]
     assert "1 of 20 steps lost 1.50 s in the data phase" in summary["findings"][0]["evidence"]
+
+
+@pytest.mark.parametrize(("framework", "data_s"), [("torch", 1.2), ("accelerate", 0)])
+def test_a_slow_loader_waits_for_another_rank_only_where_it_holds_a_collective(framework, data_s):
+    summary = summary_of({"spans": turns("validation", 1.0)}, {"row": slower("data_s", 0.8, (6, 11, 16))}, framework)
+    assert (summary["time_s"]["data"], summary["time_s"]["validation"]) == approx((data_s, 2.7 - data_s))
 
 
 def test_a_rank_that_did_not_wait_keeps_its_times():

@@ -71,7 +71,10 @@ class Rows:
     @cached_property
     def _steps_and_spans(self) -> tuple[pd.DataFrame, pd.DataFrame]:
         steps, spans = self._read_steps(), self.table("spans")
-        return steps, move_waits(steps, spans[spans["kind"] == "phase"], self.step_phases)
+        # Only Accelerate's loaders hold a collective. Any other's wait is its own, even while another rank is late.
+        loads_alone = self.manifest.framework not in ("accelerate", "transformers")
+        phases = [phase for phase in self.step_phases if not (loads_alone and phase == DATA)]
+        return steps, move_waits(steps, spans[spans["kind"] == "phase"], phases)
 
     def _read_steps(self) -> pd.DataFrame:
         steps = self._read_numbers("steps", (*_STEP_COLUMNS, *self._times, *(_LAGS if self.on_device else ())))
