@@ -473,12 +473,9 @@ def test_a_transformers_model_gets_an_mfu_from_its_layers():
     )
     optimizer = torch.optim.SGD(net.parameters(), 0.1)
     with cofrecord([CofTimer(peak_flops=1e9)], folder="cof") as recording:
-        for index, batch in enumerate(loops.loader(str, 7)):
-            loss = net(**batch).loss
-            if index != 4:  # As where one loss is not finite.
-                loss.backward()
-                optimizer.step()
-    assert recording.run.summary["samples"] == 24
+        for batch in loops.loader(str, 6):
+            net(**batch).loss.backward()
+            optimizer.step()
     with FlopCounterMode(display=False) as counter:
         net(**batch).loss.backward()
     assert recording.run.summary["mfu_basis"]["flops"] * 32 == approx(counter.get_total_flops())

@@ -64,9 +64,3 @@ def test_whose_model_it_is():
     assert private.unwrapped(model) is layer
     accelerator = Accelerator(cpu=True)
     assert private.prepared_models(accelerator) == [accelerator.prepare(layer)]
-
-
-def test_the_notes_of_a_view_are_its_bases():
-    base = 2 * torch.ones(2, requires_grad=True)
-    private.notes_of_node(base[:1])["seen"] = True
-    assert (base.grad_fn.metadata, private.notes_of_node(base.detach())) == ({"seen": True}, None)

@@ -165,6 +165,58 @@ def test_a_longer_second_loader_begins_anew_with_each_epoch(rig, persists):
     assert rig.recording.run.table("steps")["samples"].tolist() == [7] * 9
 
 
+def test_two_prefetchers_are_made_anew_while_the_last_ones_are_alive(rig):
+    def prefetcher(loader):
+        batches = iter(loader)
+        return itertools.chain([next(batches)], batches)
+
+    labelled, unlabelled = DataLoader(torch.ones(6, 1), 2), DataLoader(torch.ones(40, 1), 5)
+    net = nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(net.parameters(), 0.1)
+    with rig.recording:
+        for _ in range(3):
+            first, second = prefetcher(labelled), prefetcher(unlabelled)
+            for batch in first:
+                net(torch.cat([batch, next(second)])).sum().backward()
+                optimizer.step()
+    # The very first batch, fetched before the other loader began, cannot be told from a look at the data.
+    assert rig.recording.run.table("steps")["samples"].tolist() == [5] + [7] * 8
+
+
+def test_a_loop_without_a_loader_takes_no_batch_of_its_validations(rig):
+    with rig.recording:
+        held_out = iter(rig.loader(20, "validation"))
+        for step in range(1, 10):
+            rig.step()
+            for batch in itertools.islice(held_out, 0 if step % 3 else 3):
+                rig.evaluate([batch])
+    assert rig.recording.run.table("steps")["samples"][4:].isna().all()
+    assert rig.recording.run.summary["time_s"]["validation"] == approx(18 * 0.011)
+
+
+def test_each_step_scores_several_batches_and_trains_on_one(rig):
+    with rig.recording:
+        batches = iter(rig.loader(12))
+        for _ in range(4):
+            for batch in itertools.islice(batches, 3):
+                with torch.no_grad():
+                    rig.net(**batch)
+            rig.step(batch)
+    steps = rig.recording.run.table("steps")
+    assert (steps["samples"].tolist(), steps["data_s"][1:].tolist()) == ([4] * 4, approx([3 * 0.02] * 3))
+
+
+def test_a_sampler_that_refuses_to_tell_its_length(rig):
+    class Endless(list):
+        def __len__(self):
+            raise RuntimeError("it has none")
+
+    with rig.recording:
+        for batch in DataLoader(planted.samples(12), 4, sampler=Endless(range(12))):
+            rig.step(batch)
+    assert rig.recording.run.summary["samples"] == 12
+
+
 def test_the_loop_validates_after_it_has_fetched_the_training_batch(rig):
     held_out = rig.loader(3, "validation")
     with rig.recording:
@@ -231,7 +283,8 @@ def test_the_validation_set_is_trained_on_at_the_end(rig):
         for batch in second:
             rig.step(batch)
     summary = rig.recording.run.summary
-    assert [summary["time_s"][phase] for phase in ("data", "validation")] == approx([6 * 0.02, 3 * 0.031])
+    # Nothing shows that the first fetch is not a validation's, until it is over.
+    assert [summary["time_s"][phase] for phase in ("data", "validation")] == approx([5 * 0.02, 3 * 0.031 + 0.02])
     assert summary["samples"] == 24
 
 
@@ -280,27 +333,9 @@ def test_a_validation_after_a_forward_pass_without_its_backward(rig, way):
                 rig.optimizer.step()
             rig.evaluate(held_out) if way != "backward follows" else None
     summary, steps = rig.recording.run.summary, 12 if way == "backward follows" else 9
-    assert (summary["steps"], summary["samples"]) == (steps, 4 * steps)
+    # As under a trainer, a batch whose loss is skipped is one of the next step's. No step follows the last.
+    assert (summary["steps"], summary["samples"]) == (steps, 48 if way == "backward follows" else 44)
     assert summary["time_s"]["validation"] == approx(18 * 0.011)
-
-
-@pytest.mark.parametrize(("way", "samples"), [("dropped", 4), ("summed", 12), ("in place", 12), ("autograd.grad", 12)])
-def test_a_batch_counts_only_where_a_backward_pass_reaches_its_loss(rig, way, samples):
-    net = nn.Linear(1, 1)
-    optimizer = torch.optim.SGD(net.parameters(), 0.1)
-    with rig.recording:
-        total = 0
-        for index, batch in enumerate(DataLoader(torch.ones(48, 2, 1), 4), 1):
-            # The output is a view, which gets a new node where it is changed.
-            loss = (net(batch).div_(2) if way == "in place" else net(batch)).sum()
-            if way == "autograd.grad" and index % 3:
-                torch.autograd.grad(loss, list(net.parameters()))
-            total = total + loss if way in ("summed", "in place") else loss
-            if index % 3 == 0:
-                total.backward()
-                optimizer.step()
-                total = 0
-    assert rig.recording.run.table("steps")["samples"].tolist() == [samples] * 4
 
 
 def test_a_loader_that_is_in_no_variable_is_read_by_its_batch_size(rig):
@@ -618,6 +653,21 @@ def test_an_attack_in_the_validation_is_no_training(rig):
             rig.net.train()
     summary = rig.recording.run.summary
     assert (summary["steps"], summary["samples"], summary["time_s"]["backward"]) == (6, 24, approx(0.3))
+
+
+def test_an_attack_in_a_second_pass_through_the_validation_set_is_no_training(rig):
+    training, held_out = rig.loader(3), rig.loader(2, "validation")
+    with rig.recording:
+        for _ in range(3):
+            for batch in training:
+                rig.step(batch)
+            rig.evaluate(held_out)
+            rig.net.eval()
+            for batch in held_out:
+                rig.learn(batch)
+            rig.net.train()
+    summary = rig.recording.run.summary
+    assert (summary["samples"], summary["time_s"]["backward"]) == (36, approx(9 * 0.05))
 
 
 def test_a_busy_gpu_is_never_waited_for(rig):

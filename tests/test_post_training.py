@@ -331,25 +331,43 @@ def test_a_plain_loop_generates_for_every_second_step_and_for_its_validation(has
     assert summary["generated_tokens_per_s"] == approx(200)
 
 
-@pytest.mark.parametrize("first_sample", ["before the loader", "after its iterator"])
-def test_a_sample_before_the_training_makes_no_rollouts_of_later_ones(first_sample):
+@pytest.mark.parametrize("when", ["within the epoch", "after the epoch"])
+def test_a_sample_before_the_training_makes_no_rollouts_of_later_ones(when):
     clock, model = Clock(), talker()
     model.register_forward_pre_hook(lambda *_: clock.sleep(0.01))
-    optimizer, loader = torch.optim.SGD(model.parameters(), 0.1), DataLoader(torch.ones(12, 3, dtype=torch.long), 2)
+    optimizer, loader = torch.optim.SGD(model.parameters(), 0.1), DataLoader(torch.ones(6, 3, dtype=torch.long), 2)
 
     def sample():
         model.eval().generate(PROMPTS[:1], min_new_tokens=5, max_new_tokens=5)
 
     with cofrecord([CofTimer(device=clock.device())], folder="cof") as recording:
-        batches = iter(loader) if first_sample == "after its iterator" else loader
         sample()
-        for step, text in enumerate(batches, 1):
-            model.train()(text, labels=text).loss.backward()
-            optimizer.step()
-            sample() if step % 2 == 0 else None
+        for _ in range(3):
+            for step, text in enumerate(loader, 1):
+                model.train()(text, labels=text).loss.backward()
+                optimizer.step()
+                sample() if when == "within the epoch" and step == 2 else None
+            sample() if when == "after the epoch" else None
     summary = recording.run.summary
-    assert [summary["time_s"][phase] for phase in ("startup", "forward", "validation")] == approx([0.05, 0.06, 0.15])
+    assert [summary["time_s"][phase] for phase in ("startup", "forward", "validation")] == approx([0.05, 0.09, 0.15])
     assert (summary["time_s"].get("generation"), summary["generated_tokens"]) == (None, None)
+
+
+@pytest.mark.parametrize(("way", "rollouts"), [("a loader of their own", 3), ("beside a loader's batch", 4)])
+def test_rollouts_without_a_batch_of_prompts(way, rollouts):
+    clock, model = Clock(), talker()
+    model.register_forward_pre_hook(lambda *_: clock.sleep(0.01))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with cofrecord([CofTimer(device=clock.device())], folder="cof") as recording:
+        others = iter(DataLoader(torch.ones(8, 3, dtype=torch.long), 2)) if way == "beside a loader's batch" else None
+        for _ in range(4):
+            texts = model.eval().generate(PROMPTS, min_new_tokens=5, max_new_tokens=5)
+            for text in [next(others)] if others else DataLoader(texts, 1):
+                model.train()(text, labels=text).loss.backward()
+                optimizer.step()
+    summary = recording.run.summary
+    # What comes before the first loader is start-up.
+    assert (summary["generated_tokens"], summary["time_s"]["validation"]) == (10 * rollouts, 0)
 
 
 def test_an_error_is_placed_in_generation():

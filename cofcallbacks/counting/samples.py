@@ -23,14 +23,14 @@ def _batch_size(loader: Any) -> int | None:
     sizes = (getattr(owner, "batch_size", None) for owner in (loader, sampler))
     size = next((size for size in sizes if isinstance(size, int) and size > 0), None)
     if size is not None:
-        with contextlib.suppress(AttributeError, TypeError, NotImplementedError):  # No sampler, or one of no length.
+        with contextlib.suppress(Exception):  # No sampler, or one of no length.
             return min(size, len(loader.batch_sampler.sampler))
     return size
 
 
 def _last_batch(loader: Any, full: int | None) -> tuple[int, int] | None:
     """The number of batches in an epoch and the samples in its last one, where that is short."""
-    with contextlib.suppress(AttributeError, TypeError, NotImplementedError):
+    with contextlib.suppress(Exception):
         whole, rest = divmod(len(loader.batch_sampler.sampler), full or 1)
         if rest and len(loader) == whole + 1:
             return whole + 1, rest

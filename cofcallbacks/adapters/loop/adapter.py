@@ -72,7 +72,7 @@ class LoopAdapter:
         elif role not in steps.doubted:
             steps.doubted.append(role)
         if self.tally.has_batch or self._feeds.waiting:
-            return self._pass_ended
+            return None if line.steps_done else self._cut
         # Without a batch in hand, what follows may be an environment's step as well as the loss.
         if not has_gradients:
             return steps.resume
@@ -97,6 +97,7 @@ class LoopAdapter:
         generating = Generating(self._recording)
         if not generating.begin():
             return None
+        steps.has_generated |= not model.training
 
         def end(result: object, error: BaseException | None) -> None:
             generating.end(error, None if error else of_rows, args, kwargs, result)
@@ -109,7 +110,6 @@ class LoopAdapter:
         if self._validation.has_gradients:
             return self._cut
         steps.has_worked = True
-        steps.passes.has_dropped |= self.tally.drop_unreached()
         if not trains:
             return self._aside(BACKWARD)
         self._validation.leave()
@@ -194,11 +194,6 @@ class LoopAdapter:
         last, self._unfed_call = self._unfed_call, None
         if last and (last is role or not has_gradients) and self._line.phase == FORWARD and not self._line.holds:
             self._line.rename(OTHER)
-
-    def _pass_ended(self, output: object, error: BaseException | None) -> None:
-        self.tally.note_output(output)
-        if not self._line.steps_done:
-            self._line.cut()
 
     def _backward_ended(self, result: object, error: BaseException | None) -> None:
         self.steps.resume()

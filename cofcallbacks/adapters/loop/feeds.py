@@ -4,7 +4,6 @@ import copy
 import weakref
 from collections import deque
 
-import torch
 from torch import Tensor
 from torch.utils.data import IterableDataset
 
@@ -35,7 +34,7 @@ class Feed:
         self._samples = SampleCounter(loader)
         self._by_collator = Conventions().with_collator(getattr(loader, "collate_fn", None))
         self.iterator: weakref.ref[object] | None = None
-        # Until its first fetch: the pass through the same loader that was under way when this one began.
+        # The pass through the same loader that was under way when this one began.
         self.beside: Feed | None = None
         self.pending: deque[tuple[Aside, Marks]] = deque(maxlen=_PENDING_MOST)
         # Whether a batch of it has led to a backward pass: ever, and in this pass through it.
@@ -61,6 +60,11 @@ class Feed:
     @property
     def has_iterator(self) -> bool:
         return self.iterator is not None and self.iterator() is not None
+
+    def take_over(self) -> None:
+        """Where the pass beside it has gone, and this is no validation, it is the next epoch."""
+        if self.beside and not (self.beside.has_iterator or self.validates):
+            self.trains, self.beside = True, None
 
     def add(self, batch: object, counter: BatchCounter, known: Conventions) -> None:
         if self._source is None or self._source[0] != known:  # The model is known only once it has run.
@@ -95,15 +99,16 @@ class Feeds:
     def begin_pass(self, loader: object) -> Feed:
         """A batch that is still pending from a finished pass was only looked at."""
         last = self._by_loader.get(id(loader))
-        last = last if last and last.loader is loader else None
+        last = (last.beside or last) if last and last.loader is loader else None
         if last and not last.is_under_way:
             feed = last
         else:  # A loop may evaluate on its training loader in the middle of an epoch. That counts as another loader.
-            feed, known = Feed(loader), self._by_loader.items()
+            feed = Feed(loader)
             feed.beside = last
-            self._by_loader = {key: other for key, other in known if other.loader is not None} | {id(loader): feed}
+        known = self._by_loader.items()
+        self._by_loader = {key: other for key, other in known if other.loader is not None} | {id(loader): feed}
         feed.settings, feed.pass_trains, feed.is_exhausted = _settings(loader), False, False
-        feed.validates = feed.validates and not (feed.trains or torch.is_grad_enabled())
+        feed.validates = feed.validates and not feed.trains
         self.drop(feed)
         for other in self.waiting:
             other.is_stale = not other.trains
@@ -117,8 +122,7 @@ class Feeds:
     def of(self, iterator: object) -> Feed:
         if (feed := self._by_iterator.get(iterator)) is None:
             self.add_iterator(iterator, feed := Feed(None))
-        if feed.beside:  # Where that pass has gone since, this one is the next epoch.
-            feed.trains, feed.beside = not feed.beside.has_iterator, None
+        feed.take_over()
         return feed
 
     def drop(self, feed: Feed) -> None:
@@ -146,6 +150,8 @@ class Feeds:
 
     def _trained_on(self, inputs: list[Tensor]) -> list[Feed]:
         """A new loader beside the known ones counts once the model gets its batch, or once it comes twice running."""
+        for feed in self.waiting:
+            feed.take_over()
         # The batch at which the loop broke off an epoch was never trained on.
         left = [feed for feed in self.waiting if feed.pass_trains and not (feed.is_exhausted or feed.has_iterator)]
         fresh = [feed for feed in self.waiting if not (feed.validates or feed in left)]

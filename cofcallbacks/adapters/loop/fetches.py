@@ -32,6 +32,7 @@ class Fetches:
             if not feed.validates:
                 self._line.entry.notes["epoch_start"] = True
             return self._resume
+        feed.validates = False
         # Starting the first loader's workers is start-up, as under a trainer. So is what came before.
         if steps.is_open and not any(other.has_iterator for other in self._feeds.waiting):
             self._validation.settle_doubt(feed)
@@ -51,7 +52,7 @@ class Fetches:
         has_gradients = torch.is_grad_enabled()
         if self.is_blind and line.steps_done and not feed.trains and not has_gradients:
             feed.validates = True
-        elif has_gradients and feed.was_without_gradients:
+        elif has_gradients and feed.was_without_gradients and (feed.trains or not line.steps_done):
             feed.validates = False
         feed.was_without_gradients = not has_gradients
         if (feed.validates or (validation.is_on and feed.was_without_gradients)) and not line.holds:
@@ -59,7 +60,7 @@ class Fetches:
             validation.begin()
             return
         validation.leave()
-        steps.skip_sample()
+        steps.skip_sample(feed)
         steps.skip_set_up()
         has_begun = line.steps_done and line.step and not line.step.complete and not validation.can_take_the_entry
         if has_begun and not feed.trains:

@@ -16,8 +16,6 @@ class Passes:
         self._job = job
         self._calls = self._elements = 0
         self._keeps_few_logits = False
-        # This step ran the model on a batch that it did not train on.
-        self.has_dropped = False
         # The calls for each micro-batch, and the elements of their inputs for each sample or token.
         self._first: tuple[float, float] | None = None
         self.why_not_one_pass: str | None = "no step has ended"
@@ -30,11 +28,11 @@ class Passes:
         self._keeps_few_logits |= isinstance(kept, Tensor) or bool(kept)
 
     def forget(self) -> None:
-        self._calls, self._elements, self.has_dropped = 0, 0, False
+        self._calls = self._elements = 0
 
     def end_step(self, step: Entry, samples: int | None) -> None:
         """`samples`: as its loader showed them."""
-        calls, elements, has_dropped = self._calls, self._elements, self.has_dropped
+        calls, elements = self._calls, self._elements
         self.forget()
         if step.earlier:
             self._job.why_steps_differ = "a step runs the models again after its first update"
@@ -47,7 +45,5 @@ class Passes:
             self._first = now
             is_whole = now[0] == 1 and (not padded or abs(now[1] - 1) <= _TOLERANCE) and not self._keeps_few_logits
             self.why_not_one_pass = None if is_whole else "the loop does not run one model once on each whole batch"
-        elif has_dropped:
-            return
         elif now[0] != self._first[0] or abs(now[1] - self._first[1]) > _TOLERANCE * self._first[1]:
             self._job.why_steps_differ = "later steps run the models more or less than the first, or on other sizes"

@@ -124,12 +124,6 @@ def unwrapped(module: Module) -> Module:
     return module
 
 
-def notes_of_node(tensor: torch.Tensor) -> dict[str, object] | None:
-    """Of a view's base, since a view gets a new node whenever it is changed in place."""
-    node: Any = (tensor if tensor._base is None else tensor._base).grad_fn
-    return None if node is None else node.metadata
-
-
 def is_set_up_by(fabric: object, module: Module) -> bool:
     strategy = vars(fabric).get("_strategy")
     # In Lightning 2.2 its wrapper holds only the strategy's precision.

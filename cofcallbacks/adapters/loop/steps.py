@@ -11,7 +11,7 @@ from cofcallbacks.adapters.loop.models import Models, Role
 from cofcallbacks.adapters.loop.passes import Passes
 from cofcallbacks.adapters.loop.tally import Tally
 from cofcallbacks.recording.recording import Recording
-from cofcallbacks.schema import DATA, FORWARD, OPTIMIZER, OTHER, STARTUP
+from cofcallbacks.schema import DATA, FORWARD, OPTIMIZER, OTHER, STARTUP, VALIDATION
 
 # Before the first batch is trained on, what is followed by a pause this long was part of the set-up.
 _SET_UP_PAUSE_S = 0.5
@@ -38,7 +38,8 @@ class Steps:
         self.is_passing = False
         self._has_taken = False
         # Since the last update.
-        self.has_backward = self.has_worked = False
+        self.has_backward = self.has_worked = self.has_generated = False
+        self._last_generated = False
         self.roles: set[Role] = set()
         self.updates = self.updates_under_way = 0
         self._last = _Round(set(), set())
@@ -56,8 +57,9 @@ class Steps:
 
     def passes_through(self, role: Role) -> bool:
         """Of a call that does not learn. A pass may be given up, or wait, while another loader is evaluated on."""
-        is_apart = self.fed and not self.fed.pass_trains and role.was_in_eval_mode and not role.had_gradients
-        return self.is_passing and not is_apart
+        fed = self.fed
+        is_held_out = fed and not fed.pass_trains and (role.is_trained or fed.was_without_gradients)
+        return self.is_passing and not (is_held_out and role.was_in_eval_mode and not role.had_gradients)
 
     def work(self, phase: str) -> None:
         """Probes hear of a boundary only within a step, so a new one begins in `other`."""
@@ -93,9 +95,6 @@ class Steps:
 
     def forget(self, span: str) -> None:
         """What has run since the last backward pass was no training."""
-        if not (self.line.steps_done or self.has_backward):
-            for role in self.roles:
-                role.rolls_out = False
         self.tally.drop_taken()
         self.doubted.clear()
         self.is_passing = self._has_taken = False
@@ -105,7 +104,7 @@ class Steps:
     def recast(self, span: str) -> None:
         if self.is_open:
             self.passes.forget()
-            self.roles = set()
+            self.roles, self.has_generated = set(), False
         self.line.recast(span)
 
     def skip_set_up(self) -> None:
@@ -114,11 +113,14 @@ class Steps:
         if is_first and self.is_open and not line.holds and line.now_s() - line.last_s > _SET_UP_PAUSE_S:
             self.forget(STARTUP)
 
-    def skip_sample(self) -> None:
-        """A batch is about to be fetched. What was generated before the first one was no rollout."""
-        is_first = not (self.line.steps_done or self.fed or self.line.holds) and self.is_fresh
-        if is_first and any(role.rolls_out for role in self.roles):
-            self.forget(STARTUP)
+    def skip_sample(self, feed: Feed) -> None:
+        """Before a fetch. Rollouts come in every step, or get a new loader. Other generated text is a sample."""
+        is_sample = self.has_generated and not self._last_generated and feed.trains and not self.fed
+        if is_sample and self.is_fresh and not self.line.holds:
+            for role in self.roles:
+                role.rolls_out = False
+            self.forget(VALIDATION)
+            self.line.idle()
 
     def drop_long_tail(self) -> None:
         line = self.line
@@ -172,6 +174,7 @@ class Steps:
         self.passes.end_step(step, samples)
         line.complete_step(step.step)
         self.has_backward = self.has_worked = self.is_passing = False
+        self._last_generated, self.has_generated = self.has_generated, False
         self.roles = set()
 
     def _goes_on_with_the_last_step(self, name: int) -> bool:

@@ -7,7 +7,7 @@ from typing import SupportsInt
 from torch import Tensor
 
 from cofcallbacks.adapters.loop.feeds import Feed, Feeds
-from cofcallbacks.adapters.loop.taken import Taken
+from cofcallbacks.counting.batches import Aside
 from cofcallbacks.recording.entry import Entry
 from cofcallbacks.recording.recording import Recording
 
@@ -20,7 +20,7 @@ class Tally:
     def __init__(self, recording: Recording, feeds: Feeds) -> None:
         self._recording, self._feeds = recording, feeds
         # A batch counts only once a backward pass has followed.
-        self._taken: list[Taken] = []
+        self._taken: list[list[tuple[Feed, Aside | None]]] = []
         self._backwards = 0
         # A script that counts before its first forward pass counts each step ahead of it.
         self._counts_ahead: bool | None = None
@@ -34,22 +34,10 @@ class Tally:
 
     def take(self, inputs: list[Tensor]) -> None:
         if taken := self._feeds.take(inputs):
-            self._taken.append(Taken(taken))
-
-    def note_output(self, output: object) -> None:
-        if self._taken:
-            self._taken[-1].note_output(output)
-
-    def drop_unreached(self) -> bool:
-        """As a backward pass begins. Whether the loop has left a batch's loss behind, as where it was not finite."""
-        before = len(self._taken)
-        self._taken[:-1] = [taken for taken in self._taken[:-1] if taken.is_in_reach]
-        for taken in self._taken:
-            taken.note_backward()
-        return len(self._taken) < before
+            self._taken.append(taken)
 
     def has_taken_from(self, feed: Feed) -> bool:
-        return any(source is feed for taken in self._taken for source, _ in taken.batches)
+        return any(source is feed for taken in self._taken for source, _ in taken)
 
     def drop_taken(self) -> None:
         self._taken.clear()
@@ -59,7 +47,7 @@ class Tally:
         self._backwards += is_new_backward
         self._counts_ahead = bool(self._counts_ahead)
         for taken in self._taken:
-            for place, (feed, aside) in enumerate(taken.batches):
+            for place, (feed, aside) in enumerate(taken):
                 if not feed.trains:
                     recording.record.add_settings(feed.settings)
                 feed.trains = feed.pass_trains = True

@@ -48,11 +48,14 @@ class Validation:
     def add_call(self, role: Role) -> None:
         self.begin()
         self.role = role
+        # Before the first step, the loop may be scoring the batches that it is about to train on.
+        if (fed := self._steps.fed) and fed not in self._feeds.waiting and self._line.steps_done:
+            fed.pending.clear()
         if not role.is_trained or self._feeds.has_training_batch():
             role.helps_if_again = self._line.steps_done + 1
 
     def hand_over_batch(self) -> None:
-        """A forward pass begins. Where a validation's pass goes on, its last batch is for that."""
+        """A forward pass begins. A batch that a validation has fetched and not used is for that."""
         if self.is_on and (fed := self._steps.fed) and fed.validates and fed.pending and fed.has_iterator:
             fed.validates = False
             self._feeds.waiting[fed] = None
