@@ -4,12 +4,14 @@ import itertools
 import json
 import logging
 import os
+import statistics
 import sys
 import tempfile
 import time
 import warnings
 from contextlib import redirect_stderr, redirect_stdout
 from io import StringIO
+from pathlib import Path
 
 from support import loops
 from support.commands import cof, torchrun
@@ -17,6 +19,7 @@ from support.planted import Plant, train
 
 from benchmarks.verdict import Verdict, hardware
 from cofcallbacks import CofMem, CofTimer, load_run
+from cofcallbacks.schema import warmup_steps
 
 DELAYS_S = {"data": 0.02, "h2d": 0.01, "forward": 0.03, "backward": 0.04, "optimizer": 0.025}
 OUTSIDE_S = {"validation": 0.15, "checkpoint": 0.3}
@@ -74,11 +77,13 @@ def loop_phases(verdict, kind, ranks):
             found_s = {phase: spread["p50"] for phase, spread in run.summary["phase_s"].items()}
             # A validation has two batches, each with a delay in its loader and in its model.
             found_s |= {"validation": turns_s["validation"] / 4, "checkpoint": turns_s["checkpoint"]}
-            return found_s
+            timed_s = [json.loads(file.read_text())[warmup_steps(30) :] for file in Path().glob("backward-*.json")]
+            return found_s, statistics.median(itertools.chain(*timed_s))
 
-    bare_s, planted_s = recorded({}), recorded(in_steps_s | OUTSIDE_S)
+    (bare_s, _), (planted_s, backward_s) = recorded({}), recorded(in_steps_s | OUTSIDE_S)
     for phase, delay_s in (in_steps_s | OUTSIDE_S).items():
-        off_s = abs(planted_s[phase] - bare_s[phase] - delay_s)
+        # The gradients' all-reduce differs by milliseconds from run to run, so the script times backward itself.
+        off_s = abs(planted_s[phase] - (backward_s if phase == "backward" else bare_s[phase] + delay_s))
         verdict.check(f"{kind} on {ranks}: {phase} is off by, ms", 1e3 * off_s, 50 * delay_s + 1)
 
 

@@ -123,11 +123,25 @@ def train(kind, plant=None, steps=6, accumulate=1, every=None, epochs=1, shardin
     return net
 
 
+def stopwatch_on_backward():
+    durations_s, backward = [], torch.Tensor.backward
+
+    def timed(*args, **kwargs):
+        start_s = time.perf_counter()
+        backward(*args, **kwargs)
+        durations_s.append(time.perf_counter() - start_s)
+
+    torch.Tensor.backward = timed
+    return durations_s
+
+
 if __name__ == "__main__":
+    backward_s = stopwatch_on_backward()
     kind, steps, prefix, delays, sharding = (*sys.argv[1:], "{}", None)[:4] + (*sys.argv[5:], None)[:1]
     net = train(kind, Plant(**json.loads(delays)), int(steps), every=10, sharding=sharding)
     weights = [getattr(each, "to_local", each.detach)().flatten().tolist() for each in net.parameters()]
     Path(f"{prefix}-{os.environ.get('RANK', 0)}.json").write_text(json.dumps(weights))
+    Path(f"backward-{os.environ.get('RANK', 0)}.json").write_text(json.dumps(backward_s))
     if dist.is_initialized():
         dist.barrier()
         dist.destroy_process_group()
