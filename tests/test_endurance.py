@@ -14,15 +14,15 @@ from cofcallbacks.devices.base import Device
 # So that the heap in use has Python's objects too, and no chunk that is free. The resident size would not do: it
 # keeps a trace of how many rows once waited for the writer, which depends on the machine's speed.
 EXACT_HEAP = {"PYTHONMALLOC": "malloc", "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
-STEPS = {"bare": 40_000, "torch": 2000, "lightning": 2000, "transformers": 2000}
+TRAINERS = [pytest.param(kind, marks=pytest.mark.slow) for kind in ("lightning", "transformers")]
 
 
-@pytest.mark.parametrize("kind", STEPS)
+@pytest.mark.parametrize("kind", ["bare", "torch", *TRAINERS])
 def test_memory_and_open_files_stay_flat(kind):
     if Device().memory().source != "mallinfo2":
         pytest.skip("needs glibc's count of its heap")
-    env = EXACT_HEAP | {"PYTHONPATH": str(ROOT / "tests")}
-    printed = run(sys.executable, "-m", "support.held", kind, STEPS[kind], env=env).stdout
+    steps, env = 40_000 if kind == "bare" else 2000, EXACT_HEAP | {"PYTHONPATH": str(ROOT / "tests")}
+    printed = run(sys.executable, "-m", "support.held", kind, steps, env=env).stdout
     before, *quarters, after = json.loads(printed.splitlines()[-1])
     # A leak shows in each quarter, and a table that doubles in one. A float kept in each of 500 steps is 20 kB.
     growth_bytes = [late["heap_bytes"] - early["heap_bytes"] for early, late in pairwise(quarters)]
@@ -30,4 +30,4 @@ def test_memory_and_open_files_stay_flat(kind):
     assert quarters[-1]["files"] == quarters[0]["files"]
     assert after["files"] == before["files"]
     assert after["entries"] <= 2
-    assert load_run("cof").summary["steps"] == STEPS[kind]
+    assert load_run("cof").summary["steps"] == steps

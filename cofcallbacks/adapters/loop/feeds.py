@@ -105,8 +105,9 @@ class Feeds:
         else:  # A loop may evaluate on its training loader in the middle of an epoch. That counts as another loader.
             feed = Feed(loader)
             feed.beside = last
-        known = self._by_loader.items()
-        self._by_loader = {key: other for key, other in known if other.loader is not None} | {id(loader): feed}
+        if last is None:
+            self._by_loader = {key: other for key, other in self._by_loader.items() if other.loader is not None}
+        self._by_loader[id(loader)] = feed
         feed.settings, feed.pass_trains, feed.is_exhausted = _settings(loader), False, False
         feed.validates = feed.validates and not feed.trains
         self.drop(feed)
