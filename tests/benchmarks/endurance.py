@@ -43,16 +43,16 @@ def kill_trial(record, after_s):
     return killed_s - ((steps["start_s"] + steps["step_s"]).max() if len(steps) else began_s)
 
 
-def long_recording(record, steps, parts=10):
-    """After each part of the run: resident bytes, open files, and CPU seconds a step."""
+def long_recording(record, steps):
+    """After each tenth of the run: resident bytes, open files, and CPU seconds a step."""
     from support.records import PHASES, Loop
 
     loop, process = Loop(CofTimer(), CofMem(), device=Device(), record=record, sinks=[]), psutil.Process()
     work, levels = dict.fromkeys(PHASES, int), []
-    for _ in range(parts):
+    for _ in range(10):
         before_s = time.process_time()
-        loop.steps(steps // parts, **work)
-        cost_s = (time.process_time() - before_s) / (steps // parts)
+        loop.steps(steps // 10, **work)
+        cost_s = (time.process_time() - before_s) / (steps // 10)
         while loop.recording.record.writer._rows:  # Levels are taken at the same point of the writer's cycle.
             time.sleep(0.05)
         time.sleep(0.1)
