@@ -6,7 +6,7 @@ import pytest
 from support.written import as_rank, energy, failure, write_segment
 
 from cofcallbacks import load_run
-from cofcallbacks.analysis.advice.sentences import Evidence, Remedy
+from cofcallbacks.analysis.advice.on_time import Evidence, Remedy
 from cofcallbacks.analysis.advice.voice import Voice
 from cofcallbacks.schema import GIB
 

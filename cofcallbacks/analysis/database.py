@@ -7,7 +7,7 @@ from pathlib import Path
 import duckdb
 
 from cofcallbacks.analysis.columns import sql_names, tables_of
-from cofcallbacks.schema.tables import TABLES, Columns
+from cofcallbacks.schema.tables import SUMS, TABLES, Columns
 from cofcallbacks.store.reader import Segment
 
 # A segment, and the name of its run where several runs are read together.
@@ -88,9 +88,28 @@ def _rows(table: str, sources: Sequence[Source], stored_as: str, columns: Sequen
         WHERE {" OR ".join(f"{sql[column]} IS NOT NULL" for column in filled)}"""
 
 
+def _sums(table: str, place: str, stored: str) -> str:
+    if table == "lines":
+        line = f"{place}, phase, process, file, line, function"
+        return f"""
+            SELECT {line}, sum(seconds) AS seconds, sum(samples)::BIGINT AS samples,
+                first(call ORDER BY seconds DESC, call) AS call
+            FROM (SELECT {line}, call, sum(seconds) AS seconds, sum(samples) AS samples FROM ({stored})
+                WHERE file IS NOT NULL GROUP BY ALL)
+            GROUP BY ALL"""
+    return f"""
+        SELECT {place}, name, min(kind) AS kind, sum(calls)::BIGINT AS calls, sum(seconds) AS seconds,
+            first(hook ORDER BY seconds DESC, hook) AS costliest
+        FROM (SELECT {place}, name, kind, hook, sum(calls) AS calls, sum(seconds) AS seconds FROM ({stored})
+            GROUP BY ALL)
+        GROUP BY ALL"""
+
+
 def table_query(table: str, sources: Sequence[Source], columns: Sequence[str] | None = None) -> str:
-    rows = _rows(table, sources, table, columns)
     run = _run_column(sources)
+    if table in SUMS:
+        return _sums(table, f"{run}segment, rank", _rows(SUMS[table], sources, SUMS[table]))
+    rows = _rows(table, sources, table, columns)
     if table == "energy":
         # Ranks that share a device each read it. The one that watched it longest speaks for it.
         # The launcher's rows have no rank.
@@ -135,6 +154,12 @@ def ordered(table: str, query: str, with_run: bool = False) -> str:
         "massif": "pid, time",
         "callgrind": "self_instructions DESC, function",
         "cachegrind": "d1_misses DESC, instructions DESC, function",
+        "modules": "rank, name",
+        "lines": "rank, seconds DESC, file, line, phase, process",
+        "stacks": "rank, step, phase, process, frame",
+        "frames": "rank, frame",
+        "hooks": "rank, seconds DESC, name",
+        "hook_calls": "rank, step, name, hook",
         "memcheck": "kind, file, line",
     }.get(table, "rank, start_s")
     if table not in TABLES:  # We know none of its columns, and its place comes first in each row.

@@ -1,6 +1,7 @@
 """What to do about an out-of-memory error, given what filled the memory."""
 
-from cofcallbacks.analysis.advice.sentences import Evidence, Remedy, Sentence
+from cofcallbacks.analysis.advice.on_memory import Evidence, Remedy
+from cofcallbacks.analysis.advice.sentences import Sentence
 from cofcallbacks.analysis.advice.voice import Quoted, Voice
 from cofcallbacks.analysis.memory import SPLIT, fullest_gpu, is_the_hosts, spare_gpu
 from cofcallbacks.analysis.summary_types import Memory, figure

@@ -15,7 +15,7 @@ from cofcallbacks.analysis.phases import step_phases
 from cofcallbacks.errors import InputError, suggest
 from cofcallbacks.schema import DATA, FORMAT, STARTUP, warmup_steps
 from cofcallbacks.schema.status import Manifest, SomeFacts
-from cofcallbacks.schema.tables import TABLES, SqlType
+from cofcallbacks.schema.tables import SUMS, TABLES, SqlType
 from cofcallbacks.store.reader import Segment
 
 _COUNTS = ("micro_batches", "samples", "tokens", "padded_tokens", "generated_tokens")
@@ -46,6 +46,7 @@ class Rows:
         # With the defaults, where the segment's own is lost.
         self.manifest = segment.manifest or Manifest(FORMAT)
         self.on_device = self.manifest.clock != "host"
+        self.was_launched = bool(segment.launchers) or any(status.launched for status in segment.statuses.values())
         self.step_phases = step_phases([segment])
         self.columns = tables_of([segment])
         self._times = [f"{name}_s" for name in ("step", *self.step_phases)]
@@ -56,7 +57,8 @@ class Rows:
         if name not in self._tables:
             # Most tables of most runs are empty, and asking DuckDB takes some milliseconds each time.
             empty = pd.DataFrame(columns=["segment", "rank", *self.columns[name]])
-            self._tables[name] = read_table(name, [self.segment]) if self.segment.files(name) else empty
+            has_rows = self.segment.files(SUMS.get(name, name))
+            self._tables[name] = read_table(name, [self.segment]) if has_rows else empty
         return self._tables[name]
 
     @property

@@ -28,7 +28,7 @@ def summarise(rows: Rows, segments: int, with_findings: bool = True) -> Summary:
     manifest, failure = rows.manifest, failure_of(segment)
     statuses = list(segment.statuses.values())
     settings = _finite(next((status.settings for status in statuses if status.settings), {}))
-    voice = Voice(manifest.framework, settings)
+    voice = Voice(manifest.framework, settings, rows.was_launched)
     making_progress = is_making_progress(rows)
     gaps = find_gaps(rows)
     later_failure, later_unfinished = later_outcomes(segment)
@@ -52,6 +52,7 @@ def summarise(rows: Rows, segments: int, with_findings: bool = True) -> Summary:
     if gaps.reasons:
         figures.unmeasured["rows"] = gaps.reason
     add_timing(rows, gaps, figures, voice)
+    figures.values["inside_s"] = {}
     add_generation(rows, gaps, figures)
     add_memory(rows, figures, failure["rank"] if failure else None)
     add_energy(rows, gaps, figures)

@@ -90,12 +90,31 @@ class GpuActivity(TypedDict):
     overlap: float | None
 
 
+class Place(TypedDict):
+    file: str
+    line: int
+    function: str
+    # Of the cost that the finding is about.
+    share: float | None
+
+
+class WordedChange(TypedDict):
+    setting: str
+    now: Setting
+    proposed: Setting
+
+
 class WordedFinding(TypedDict):
     kind: str
     rank: int | None
     speedup: float | None
+    steady_speedup: float | None
     evidence: str
     advice: str
+    where: list[Place] | None
+    owner: str | None
+    change: WordedChange | None
+    figures: dict[str, float | str | None]
 
 
 class Digest(TypedDict):
@@ -136,6 +155,8 @@ class Summary(Digest):
     time_s: dict[str, float | None]
     step_s: Spread | None
     phase_s: dict[str, Spread]
+    # By phase (validation, startup and their like), the seconds of each part: loader, model, outputs, metrics, ...
+    inside_s: dict[str, dict[str, float]]
     samples: int | None
     samples_per_s: float | None
     tokens: int | None

@@ -1,5 +1,6 @@
 """One rank's part of a segment: its status, and the writer that takes its rows."""
 
+import os
 from collections.abc import Callable, Mapping
 
 from msgspec import structs
@@ -33,6 +34,7 @@ class RankRecord:
 
     def __init__(self, job: Job) -> None:
         self.status = RankStatus("unfinished", 0, STARTUP, 0.0, ranks=job.ranks, calls=0, unseen=dict(job.unseen))
+        self.status.launched = bool(os.environ.get("COF_PROVIDERS"))
         self.progress: Callable[[RankStatus], RankStatus] = structs.replace
         self.writer = RecordWriter(Rendezvous(job).locate, lambda: self.progress(self.status), job.ranks)
         self.was_opened = False

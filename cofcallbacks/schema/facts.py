@@ -1,12 +1,10 @@
 """What the probes know of a whole run, beside their rows. Each is kept in the rank's status, under its `key`."""
 
-from typing import ClassVar
-
 from msgspec import Struct
 
-
-class Facts(Struct, omit_defaults=True):
-    key: ClassVar[str]
+from cofcallbacks.schema.holders import HolderFacts
+from cofcallbacks.schema.host import HostFacts
+from cofcallbacks.schema.kinds import Facts as Facts
 
 
 class GpuPeak(Struct):
@@ -73,4 +71,4 @@ class CommFacts(Facts):
 
 
 # Those that every reader knows.
-FACTS = (MemoryFacts, FlopsFacts, EnergyFacts, ProfileFacts, CommFacts)
+FACTS = (MemoryFacts, FlopsFacts, EnergyFacts, ProfileFacts, CommFacts, HostFacts, HolderFacts)

@@ -44,6 +44,8 @@ class RankStatus(Struct, omit_defaults=True):
     failure: Failure | None = None
     calls: int = 1
     trained: bool = False
+    # By `cof run` or a sweep, so the script itself may know nothing of us.
+    launched: bool = False
     # The part of `startup` before the trainer or the loop was first seen, which is mostly imports.
     launch_s: float = 0.0
     # Its steps' phases beyond STEP_PHASES, and the tables beyond TABLES.

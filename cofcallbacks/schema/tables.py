@@ -1,27 +1,16 @@
 """The record's tables. `segment` and `rank` come from a file's place, not from its rows."""
 
 from collections.abc import Iterable
-from typing import ClassVar, Literal, get_args
-
-from msgspec import Struct, structs
 
 from cofcallbacks.schema import BACKWARD, DATA, FORWARD, OPTIMIZER, STEP_PHASES
+from cofcallbacks.schema.code import FrameRow, HookCallsRow, HookRow, LineRow, StackRow
+from cofcallbacks.schema.host import HostRow
+from cofcallbacks.schema.kinds import Columns as Columns
+from cofcallbacks.schema.kinds import Row as Row
+from cofcallbacks.schema.kinds import SqlType as SqlType
+from cofcallbacks.schema.modules import ModuleRow
 
-SqlType = Literal["BIGINT", "DOUBLE", "VARCHAR", "BOOLEAN"]
-Columns = dict[str, SqlType]
-
-_SQL_TYPES: dict[type, SqlType] = {int: "BIGINT", float: "DOUBLE", str: "VARCHAR", bool: "BOOLEAN"}
 LAG_PHASES = (DATA, FORWARD, BACKWARD, OPTIMIZER)
-
-
-class Row(Struct, omit_defaults=True):
-    """Its first field is never null, which is how a reader tells it from a torn line."""
-
-    table: ClassVar[str]
-
-    @classmethod
-    def columns(cls) -> Columns:
-        return {field.name: _SQL_TYPES[(get_args(field.type) or (field.type,))[0]] for field in structs.fields(cls)}
 
 
 class SpanRow(Row):
@@ -34,6 +23,11 @@ class SpanRow(Row):
     host_duration_s: float | None = None
     own_s: float | None = None
     compiled: bool | None = None
+    # Within an evaluation: its wait for batches, the model, keeping the outputs, and the metrics.
+    loader_s: float | None = None
+    model_s: float | None = None
+    outputs_s: float | None = None
+    metrics_s: float | None = None
 
 
 class MemoryRow(Row):
@@ -168,7 +162,10 @@ def step_columns(phases: Iterable[str]) -> Columns:
     }
 
 
-_MEASURED = (SpanRow, MemoryRow, EnergyRow, OpRow, KernelRow, CollectiveRow)
+_MEASURED = (SpanRow, MemoryRow, EnergyRow, OpRow, KernelRow, ModuleRow, CollectiveRow, HostRow)
+_CODE = (LineRow, StackRow, FrameRow, HookRow, HookCallsRow)
 _LAUNCHERS = (LinkRow, MassifRow, CallgrindRow, CachegrindRow, MemcheckRow)
 # Those that every reader knows. A rank's status declares any other table that it wrote.
-TABLES = {"steps": step_columns(STEP_PHASES)} | {row.table: row.columns() for row in (*_MEASURED, *_LAUNCHERS)}
+TABLES = {"steps": step_columns(STEP_PHASES)} | {row.table: row.columns() for row in (*_MEASURED, *_CODE, *_LAUNCHERS)}
+# These have no file. A reader sums them up from another table.
+SUMS = {LineRow.table: StackRow.table, HookRow.table: HookCallsRow.table}

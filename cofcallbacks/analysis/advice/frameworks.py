@@ -3,12 +3,14 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from cofcallbacks.analysis.advice.sentences import Note, Remedy, Sentence
+from cofcallbacks.analysis.advice.on_memory import Remedy as MemoryRemedy
+from cofcallbacks.analysis.advice.on_time import Remedy
+from cofcallbacks.analysis.advice.sentences import Note, Sentence
 from cofcallbacks.schema.status import Setting
 
 
 class Framework(NamedTuple):
-    # Its name for each of our settings, which is also the name under which the value is recorded.
+    # Its name for each of our settings that it calls otherwise. A value is recorded under either name.
     settings: Mapping[str, str]
     # Parts of sentences. They may name settings.
     terms: Mapping[str, str]
@@ -28,8 +30,18 @@ class Framework(NamedTuple):
 
 
 _TORCH = Framework(
-    settings={name: name for name in ("batch_size", "num_workers", "persistent_workers", "iterable_dataset")},
+    settings={
+        "threads": "torch.set_num_threads",
+        "detect_anomaly": "torch.autograd.set_detect_anomaly",
+        "flush_denormal": "torch.set_flush_denormal",
+        "tf32": "torch.set_float32_matmul_precision",
+        "precision": "torch.autocast",
+        "fused_optimizer": "fused",
+    },
     terms={
+        "add_memory": "add CofMem()",
+        "add_stacks": "add CofStacks()",
+        "add_profiler": "add CofProfiler()",
         "other_code": "Code outside the known phases",
         "outside_steps": "outside steps",
         "after_backward": "the code after it",
@@ -42,6 +54,7 @@ _TORCH = Framework(
     sentences={},
 )
 _FABRIC = _TORCH.but(
+    settings={"precision": "precision"},
     terms={
         "accumulating": "gradient accumulation under `fabric.no_backward_sync`",
         "sharding": '`Fabric(strategy="fsdp")`',
@@ -49,7 +62,7 @@ _FABRIC = _TORCH.but(
     sentences={Note.NO_PROCESS_GROUP: "Fabric needs `devices` and `num_nodes`"},
 )
 _ACCELERATE = _TORCH.but(
-    settings={"accumulation": "gradient_accumulation_steps"},
+    settings={"accumulation": "gradient_accumulation_steps", "precision": "mixed_precision"},
     terms={
         "accumulate_more": "raise {accumulating}",
         "accumulating": "`Accelerator(gradient_accumulation_steps=...)`{accumulation:now}",
@@ -85,6 +98,9 @@ _TRAINER = _TORCH.but(
 _LIGHTNING = _TRAINER.but(
     settings={
         "accumulation": "accumulate_grad_batches",
+        "detect_anomaly": "detect_anomaly",
+        "precision": "precision",
+        "progress_bar": "enable_progress_bar",
         "validation_schedule": "val_check_interval",
         "validation_epochs": "check_val_every_n_epoch",
         "validation_batches": "limit_val_batches",
@@ -106,11 +122,17 @@ _TRANSFORMERS = _TRAINER.but(
         "batch_size": "per_device_train_batch_size",
         "num_workers": "dataloader_num_workers",
         "persistent_workers": "dataloader_persistent_workers",
+        "pin_memory": "dataloader_pin_memory",
         "accumulation": "gradient_accumulation_steps",
+        "log_every_n_steps": "logging_steps",
+        "progress_bar": "disable_tqdm",
+        "find_unused_parameters": "ddp_find_unused_parameters",
+        "fused_optimizer": "optim",
+        "precision": "bf16",
+        "tf32": "tf32",
         "validation_schedule": "eval_strategy",
         "validation_steps": "eval_steps",
         "save_schedule": "save_strategy",
-        "save_steps": "save_steps",
     },
     terms={
         "compiling": "`torch_compile`",
@@ -128,7 +150,7 @@ _TRANSFORMERS = _TRAINER.but(
             "Pad in the collator, not to max_length, and group batches by length, "
             "or pack with DataCollatorWithFlattening."
         ),
-        Remedy.SMALLER_EVALUATION: (
+        MemoryRemedy.SMALLER_EVALUATION: (
             "Lower per_device_eval_batch_size, or set eval_accumulation_steps so that predictions leave the device."
         ),
     },
@@ -140,17 +162,25 @@ _FRAMEWORKS = {
     "lightning": _LIGHTNING,
     "transformers": _TRANSFORMERS,
 }
+# For a script that knows nothing of us. `-p` replaces the default providers, so it names them too.
+LAUNCHED_TERMS = {
+    "add_memory": "run it with `-p time,mem`",
+    "add_stacks": "run it with `-p time,mem,stacks`",
+    "add_profiler": "run it with `-p time,mem,profile`",
+}
 
 
 def _under_deepspeed(framework: Framework, zero_stage: Setting) -> Framework:
     """It does the sharding and the saving, in any framework."""
     sentences = {Remedy.SAVE_LESS: "Save less often.", **framework.sentences}
     if zero_stage == 3:  # There is nothing left to shard.
-        sentences[Remedy.LIGHTER_OPTIMIZER] = "Use {light_optimizer}, or set `offload_optimizer` in DeepSpeed's config."
-        sentences[Remedy.LIGHTER_WEIGHTS] = (
+        sentences[MemoryRemedy.LIGHTER_OPTIMIZER] = (
+            "Use {light_optimizer}, or set `offload_optimizer` in DeepSpeed's config."
+        )
+        sentences[MemoryRemedy.LIGHTER_WEIGHTS] = (
             "Keep the weights in bf16, train fewer of them (LoRA), or set `offload_param` in DeepSpeed's config."
         )
-    return framework.but({"zero_stage": "zero_stage"}, {"sharding": "a higher ZeRO stage{zero_stage:now}"}, sentences)
+    return framework.but(terms={"sharding": "a higher ZeRO stage{zero_stage:now}"}, sentences=sentences)
 
 
 def framework_of(name: str | None, zero_stage: Setting = None) -> Framework:

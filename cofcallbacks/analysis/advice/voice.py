@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping
 
-from cofcallbacks.analysis.advice.frameworks import framework_of
+from cofcallbacks.analysis.advice.frameworks import LAUNCHED_TERMS, framework_of
 from cofcallbacks.analysis.advice.sentences import Sentence
 from cofcallbacks.analysis.wording import duration, size
 from cofcallbacks.schema.status import Setting
@@ -16,21 +16,26 @@ _PLACE = re.compile(r"\{(\w+)(?::([^}]*))?\}")
 
 def _figure(name: str, value: float | str | None, style: str) -> str:
     if style == "capital":
-        return str(value).capitalize()
+        return str(value)[:1].upper() + str(value)[1:]
     if not style and isinstance(value, int | float) and name.endswith(("_s", "_bytes")):
         return duration(value) if name.endswith("_s") else size(value)
     return format(value, style)
 
 
 class Voice:
-    def __init__(self, framework: str | None, settings: Mapping[str, Setting]) -> None:
+    def __init__(self, framework: str | None, settings: Mapping[str, Setting], launched: bool = False) -> None:
         self._framework = framework_of(framework, settings.get("zero_stage"))
+        if launched:
+            self._framework = self._framework.but(terms=LAUNCHED_TERMS)
         self._recorded = settings
+
+    def name(self, setting: str) -> str:
+        """What the framework calls one of our settings."""
+        return self._framework.settings.get(setting, setting)
 
     def setting(self, name: str) -> Setting:
         """The recorded value of one of our settings, whatever the framework calls it."""
-        theirs = self._framework.settings.get(name)
-        return self._recorded.get(theirs) if theirs else None
+        return self._recorded.get(self.name(name), self._recorded.get(name))
 
     def say(self, sentences: Iterable[Sentence], figures: Quoted | None = None) -> str:
         return " ".join(
@@ -43,8 +48,8 @@ class Voice:
             if name in figures:
                 return _figure(name, figures[name], style)
             if name in self._framework.terms:
-                return self._filled(self._framework.terms[name], figures)
-            theirs, value = f"`{self._framework.settings[name]}`", self.setting(name)
+                return _figure(name, self._filled(self._framework.terms[name], figures), style)
+            theirs, value = f"`{self.name(name)}`", self.setting(name)
             now = "" if value is None else f" (now {value})"
             return {"": theirs + now, "name": theirs, "now": now}[style]
 

@@ -1,16 +1,23 @@
 """What to change. docs/findings.md gives each rule's thresholds."""
 
 import math
+from typing import cast
 
-from cofcallbacks.analysis.advice.sentences import Evidence, Remedy
+import numpy as np
+
+from cofcallbacks.analysis.advice.on_time import Evidence, Remedy
 from cofcallbacks.analysis.advice.voice import Voice
-from cofcallbacks.analysis.findings import device, memory, ranks, steps, waits
-from cofcallbacks.analysis.findings.case import Case, Finding
+from cofcallbacks.analysis.findings import device, machine, memory, ranks, settings, steps, waits
+from cofcallbacks.analysis.findings.case import Case, Finding, Rule
+from cofcallbacks.analysis.findings.folding import fold, speedup
 from cofcallbacks.analysis.rows import Rows
 from cofcallbacks.analysis.summary_types import Summary, WordedFinding
 from cofcallbacks.schema import DATA, OTHER
 
-_RULES = (
+_RULES: tuple[Rule, ...] = (
+    *memory.RULES,
+    *settings.RULES,
+    *machine.RULES,
     waits.slow_input,
     waits.slow_validation,
     waits.slow_checkpoint,
@@ -18,16 +25,11 @@ _RULES = (
     steps.stall,
     steps.slowdown,
     steps.padding,
-    memory.leak,
-    memory.pressure,
     ranks.straggler,
     ranks.communication,
     device.launch_bound,
     device.throttled,
 )
-_STRAGGLER_SYMPTOMS = ("straggler", "input", "stall", "communication", "other")
-# Where a finding without a speed-up stands among those with one. A leak ends the run, so it leads.
-_AS_BAD_AS = {"memory_leak": math.inf, "launch_bound": 1.3, "memory_pressure": 1.1}
 
 
 def _with_hidden_loading(finding: Finding) -> Finding:
@@ -38,13 +40,32 @@ def _with_hidden_loading(finding: Finding) -> Finding:
     return finding._replace(evidence=evidence, remedies=remedies)
 
 
-def _worded(finding: Finding, voice: Voice) -> WordedFinding:
+def _plain(value: object) -> float | str | None:
+    """numpy's numbers are no JSON, and nor is NaN."""
+    plain = value.item() if isinstance(value, np.generic) else value
+    return None if isinstance(plain, float) and not math.isfinite(plain) else cast("float | str | None", plain)
+
+
+def _worded(case: Case, finding: Finding, voice: Voice) -> WordedFinding:
+    lost_s, change = finding.lost_s, finding.change
+    steady_lost_s = 0.0 if finding.kind == "startup" else lost_s
     return {
         "kind": finding.kind,
         "rank": finding.rank,
-        "speedup": finding.speedup,
+        "speedup": None if lost_s is None else float(speedup(case.wall_s, lost_s)),
+        "steady_speedup": None if steady_lost_s is None else float(speedup(case.running_s, steady_lost_s)),
         "evidence": voice.say(finding.evidence, finding.figures),
         "advice": voice.say(finding.remedies, finding.figures),
+        "where": list(finding.where) or None,
+        "owner": finding.owner,
+        "change": None
+        if change is None
+        else {
+            "setting": voice.name(change.setting),
+            "now": voice.setting(change.setting) if change.now is None else change.now,
+            "proposed": change.proposed,
+        },
+        "figures": {name: _plain(value) for name, value in finding.figures.items()},
     }
 
 
@@ -52,13 +73,10 @@ def find(rows: Rows, summary: Summary, voice: Voice) -> list[WordedFinding]:
     if rows.steps.empty or not summary["wall_s"]:
         return []
     case = Case(rows, summary, voice.setting)
-    found = [finding for rule in _RULES if (finding := rule(case))]
+    found: list[Finding] = []
+    for rule in _RULES:
+        result = rule(case)
+        found += [result] if isinstance(result, Finding) else result or ()
     if DATA in rows.unseen:
         found = [_with_hidden_loading(finding) for finding in found]
-
-    def badness(finding: Finding) -> tuple[float, bool]:
-        if finding.kind == "straggler":
-            return max(other.speedup or 1 for other in found if other.kind in _STRAGGLER_SYMPTOMS), True
-        return finding.speedup or _AS_BAD_AS[finding.kind], False
-
-    return [_worded(finding, voice) for finding in sorted(found, key=badness, reverse=True)]
+    return [_worded(case, finding, voice) for finding in fold(case, found)]

@@ -1,18 +1,18 @@
 """What every rule looks at, and what it returns."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from cofcallbacks.analysis.advice.sentences import Evidence, Remedy
+from cofcallbacks.analysis.advice.sentences import Sentence
 from cofcallbacks.analysis.advice.voice import Quoted
 from cofcallbacks.analysis.generation import generates
 from cofcallbacks.analysis.rows import Rows
-from cofcallbacks.analysis.summary_types import Summary
-from cofcallbacks.schema import OTHER
+from cofcallbacks.analysis.summary_types import Place, Summary
+from cofcallbacks.schema import OTHER, STARTUP
 from cofcallbacks.schema.status import Setting
 
 # Nobody should change their code for less. This floor is what keeps a tiny run free of findings.
@@ -23,15 +23,30 @@ _STALL_LEAST_S = 0.1
 _FEW = 0.1
 
 
+class Change(NamedTuple):
+    # By our name for it. Where `now` is None, it is the recorded value.
+    setting: str
+    proposed: Setting
+    now: Setting = None
+
+
 class Finding(NamedTuple):
     """What a rule found, before any of it is put into words."""
 
     kind: str
-    evidence: Sequence[Evidence]
-    remedies: Sequence[Remedy]
+    evidence: Sequence[Sentence]
+    remedies: Sequence[Sentence]
     figures: Quoted
-    speedup: float | None = None
+    # The most time that a fix can save. None where the record cannot bound it, or time is not what is lost.
+    lost_s: float | None = None
     rank: int | None = None
+    where: Sequence[Place] = ()
+    owner: str | None = None
+    change: Change | None = None
+    # Without `lost_s`: the speed-up beside which it stands in the list. Infinite for what ends the run.
+    as_bad_as: float = 1.0
+    # The kinds of finding that are its symptoms, and so fold into it. `kind.phase` is only one about that phase.
+    explains: Collection[str] = ()
 
 
 class Case:
@@ -44,8 +59,17 @@ class Case:
         # On an accelerator that we have no clock for, the host's phases say little about where the time goes.
         self.phases_are_true = rows.on_device or rows.manifest.device_kind == "cpu"
 
-    def speedup(self, lost_s: float) -> float:
-        return round(self.wall_s / max(self.wall_s - lost_s, self.wall_s / 1000), 2)
+    @cached_property
+    def warm_up_s(self) -> float:
+        """What the first steps took beyond as many usual ones."""
+        early = self.steps[self.steps["warm_up"]]
+        excess_s = self.excess_s(early).fillna(0).groupby(early["rank"]).sum().mean()
+        return float(np.nan_to_num(max(excess_s, 0.0)))
+
+    @cached_property
+    def running_s(self) -> float:
+        """The wall time without start-up and warm-up. A long run is nothing else, so shares are judged against it."""
+        return max(self.wall_s - (self.summary["time_s"][STARTUP] or 0.0) - self.warm_up_s, self.wall_s / 1000)
 
     def share(self, lost_s: float) -> float:
         """Ranks differ a little in their steps and their wall time, which must not add up to more than the run."""
@@ -118,3 +142,6 @@ class Case:
             for steps in (self.usual, self.steps)
         )
         return float(min(per_step_s * self.summary["steps"], self.wall_s))
+
+
+Rule = Callable[[Case], Finding | Iterable[Finding] | None]

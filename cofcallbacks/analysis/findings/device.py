@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from cofcallbacks.analysis.advice.sentences import Evidence, Remedy
+from cofcallbacks.analysis.advice.on_time import Evidence, Remedy
 from cofcallbacks.analysis.findings.case import LOST_LEAST_S, Case, Finding
 from cofcallbacks.schema import BACKWARD, FORWARD, FORWARD_BACKWARD, GENERATION, OPTIMIZER
 
@@ -28,7 +28,7 @@ def launch_bound(case: Case) -> Finding | None:
     if case.over_the_run_s(FORWARD, BACKWARD) < max(LOST_LEAST_S, 0.3 * case.wall_s):
         return None
     # Events cannot see the gaps between kernels, so how much there is to gain is unknown.
-    return Finding("launch_bound", [Evidence.EMPTY_QUEUE], [Remedy.FEED_THE_GPU], figures)
+    return Finding("launch_bound", [Evidence.EMPTY_QUEUE], [Remedy.FEED_THE_GPU], figures, as_bad_as=1.3)
 
 
 def _causes(windows: pd.DataFrame) -> "pd.Series[str]":
@@ -61,5 +61,5 @@ def throttled(case: Case) -> Finding | None:
     if cause == _LOWERED:
         figures |= {"limit_w": worst["power_limit_w"].median(), "default_w": worst["default_power_limit_w"].median()}
     evidence, remedy = _THROTTLES[cause]
-    speedup = case.speedup(worst["lost_s"].sum() * computing)
-    return Finding("throttled", [evidence], [remedy], figures, speedup, int(worst["rank"].iloc[0]))
+    lost_s = worst["lost_s"].sum() * computing
+    return Finding("throttled", [evidence], [remedy], figures, lost_s, int(worst["rank"].iloc[0]))

@@ -1,9 +1,11 @@
 """Memory that grows, or that is about to run out."""
 
+import math
+
 import numpy as np
 from numpy.typing import NDArray
 
-from cofcallbacks.analysis.advice.sentences import Evidence, Remedy
+from cofcallbacks.analysis.advice.on_memory import Evidence, Remedy
 from cofcallbacks.analysis.findings.case import Case, Finding
 from cofcallbacks.analysis.memory import fullest_gpu, is_the_hosts, spare_gpu
 from cofcallbacks.schema import GIB, MIB
@@ -49,7 +51,7 @@ def leak(case: Case) -> Finding | None:
     steps_left, rank, on_host, slope, limit_bytes = min(leaks)
     figures = {"step_mib": slope / MIB, "limit_bytes": limit_bytes, "steps_left": steps_left}
     evidence = Evidence.HOST_LEAK if on_host else Evidence.DEVICE_LEAK
-    return Finding("memory_leak", [evidence], [Remedy.KEEP_LESS], figures, rank=rank)
+    return Finding("memory_leak", [evidence], [Remedy.KEEP_LESS], figures, rank=rank, as_bad_as=math.inf)
 
 
 def pressure(case: Case) -> Finding | None:
@@ -76,4 +78,7 @@ def pressure(case: Case) -> Finding | None:
         )
     else:
         return None
-    return Finding("memory_pressure", [evidence], remedies, figures, rank=memory["rank"])
+    return Finding("memory_pressure", [evidence], remedies, figures, rank=memory["rank"], as_bad_as=1.1)
+
+
+RULES = (leak, pressure)

@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from cofcallbacks.analysis.advice.sentences import Evidence, Remedy
+from cofcallbacks.analysis.advice.on_time import Evidence, Remedy
 from cofcallbacks.analysis.advice.voice import Quoted
 from cofcallbacks.analysis.findings.case import LOST_LEAST_S, Case, Finding
 from cofcallbacks.schema import BACKWARD, DATA, FORWARD, H2D, OPTIMIZER, OTHER, STEP_PHASES
@@ -40,7 +40,8 @@ def straggler(case: Case) -> Finding | None:
             evidence = [Evidence.LATE_AT_COLLECTIVES if phase == BACKWARD else Evidence.LATE_IN_PHASE]
             remedy = _REMEDIES.get(phase, Remedy.CHECK_RANKS_PHASE if phase in further else Remedy.CHECK_RANKS_DEVICE)
             figures: Quoted = {"rank": rank, "phase": phase, "delay_s": delay_s, "share": min(1.0, delay_s / step_s)}
-            return Finding("straggler", evidence, [remedy], figures, case.speedup(lost_s), rank)
+            symptoms = ("communication", *{DATA: ["input"], OTHER: [OTHER]}.get(phase, []))
+            return Finding("straggler", evidence, [remedy], figures, lost_s, rank, explains=symptoms)
     return None
 
 
@@ -53,6 +54,4 @@ def communication(case: Case) -> Finding | None:
     if share < 0.15 or lost_s < LOST_LEAST_S:
         return None
     figures = {"share": share, "overlap": gpu["overlap"]}
-    return Finding(
-        "communication", [Evidence.COLLECTIVES_ALONE], [Remedy.MORE_PER_EXCHANGE], figures, case.speedup(lost_s)
-    )
+    return Finding("communication", [Evidence.COLLECTIVES_ALONE], [Remedy.MORE_PER_EXCHANGE], figures, lost_s)

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from cofcallbacks.analysis.advice.sentences import Evidence, Remedy
+from cofcallbacks.analysis.advice.on_time import Evidence, Remedy
 from cofcallbacks.analysis.advice.voice import Quoted
 from cofcallbacks.analysis.findings.case import LOST_LEAST_S, Case, Finding
 from cofcallbacks.schema import BACKWARD, DATA, FORWARD, FORWARD_BACKWARD, OTHER
@@ -47,7 +47,7 @@ def stall(case: Case) -> Finding | None:
         "step_s": worst["step_s"],
         "usual_s": worst["step_s"] - excess_s.max(),
     }
-    return Finding("stall", [evidence], [remedy], figures, case.speedup(lost_s))
+    return Finding("stall", [evidence], [remedy], figures, lost_s)
 
 
 def slowdown(case: Case) -> Finding | None:
@@ -76,7 +76,7 @@ def slowdown(case: Case) -> Finding | None:
     fifth = len(by_step) // 5
     phase = _grown_phase(case, by_step.tail(fifth), by_step.head(fifth))
     figures: Quoted = {"first_s": first_s, "last_s": last_s, "phase": phase}
-    return Finding("slowdown", [Evidence.STEP_GREW], [Remedy.LOOK_FOR_GROWTH], figures, case.speedup(lost_s))
+    return Finding("slowdown", [Evidence.STEP_GREW], [Remedy.LOOK_FOR_GROWTH], figures, lost_s)
 
 
 def padding(case: Case) -> Finding | None:
@@ -89,4 +89,4 @@ def padding(case: Case) -> Finding | None:
     if not (share >= 0.3 and lost_s >= LOST_LEAST_S):
         return None
     figures = {"share": share, "padding_tokens": padded - tokens, "padded_tokens": padded}
-    return Finding("padding", [Evidence.PADDING], [Remedy.PAD_LESS], figures, case.speedup(lost_s))
+    return Finding("padding", [Evidence.PADDING], [Remedy.PAD_LESS], figures, lost_s)

@@ -1,6 +1,6 @@
 """Time in which nothing trains: waiting for data, validating, saving."""
 
-from cofcallbacks.analysis.advice.sentences import Evidence, Remedy
+from cofcallbacks.analysis.advice.on_time import Evidence, Remedy
 from cofcallbacks.analysis.advice.voice import Quoted
 from cofcallbacks.analysis.findings.case import LOST_LEAST_S, Case, Finding
 from cofcallbacks.schema import CHECKPOINT, DATA, OTHER, VALIDATION
@@ -24,7 +24,7 @@ def slow_input(case: Case) -> Finding | None:
         return None
     figures = {"wait_s": wait_s, "step_s": step_s, "share": wait_s / step_s}
     figures |= {"workers": case.setting("num_workers"), "cpus": case.summary["environment"].get("usable_cpus")}
-    return Finding("input", [Evidence.DATA_WAIT], _input_remedy(case), figures, case.speedup(lost_s))
+    return Finding("input", [Evidence.DATA_WAIT], _input_remedy(case), figures, lost_s)
 
 
 def _compiling_s(case: Case, phase: str) -> float:
@@ -56,11 +56,9 @@ def _large_share(case: Case, phase: str, share_least: float, remedy: Remedy) -> 
     evidence = Evidence.PHASE_TOOK_AT_STEPS if times else Evidence.PHASE_TOOK
     figures: Quoted = {"phase": phase, "lost_s": lost_s, "share": case.share(lost_s), "times": times, "steps": steps}
     if (rank := _awaited_rank(case, phase)) is None:
-        return Finding(phase, [evidence], [remedy], figures, case.speedup(lost_s))
+        return Finding(phase, [evidence], [remedy], figures, lost_s)
     remedies = [remedy, Remedy.SHARE_VALIDATION] if phase == VALIDATION else [remedy]
-    return Finding(
-        phase, [evidence, Evidence.OTHERS_WAIT], remedies, {**figures, "rank": rank}, case.speedup(lost_s), rank
-    )
+    return Finding(phase, [evidence, Evidence.OTHERS_WAIT], remedies, {**figures, "rank": rank}, lost_s, rank)
 
 
 def slow_validation(case: Case) -> Finding | None:
@@ -81,4 +79,4 @@ def slow_other(case: Case) -> Finding | None:
         return None
     evidence = [Evidence.OTHER_IN_STEPS if within_s > between_s else Evidence.OTHER_BETWEEN_STEPS]
     figures = {"lost_s": lost_s, "share": case.share(lost_s)}
-    return Finding(OTHER, evidence, [Remedy.SPLIT_OTHER], figures, case.speedup(lost_s))
+    return Finding(OTHER, evidence, [Remedy.SPLIT_OTHER], figures, lost_s)

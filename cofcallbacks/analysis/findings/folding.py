@@ -1,0 +1,40 @@
+"""One cause is one finding: its symptoms fold into it, and the worst cause comes first."""
+
+from cofcallbacks.analysis.findings.case import Case, Finding
+
+GAIN_LEAST = 1.05
+
+
+def speedup(total_s: float, lost_s: float) -> float:
+    return round(total_s / max(total_s - lost_s, total_s / 1000), 2)
+
+
+def _badness(case: Case, finding: Finding) -> float:
+    if finding.lost_s is None:
+        return finding.as_bad_as
+    return speedup(case.wall_s if finding.kind == "startup" else case.running_s, finding.lost_s)
+
+
+def _explains(cause: Finding, symptom: Finding) -> bool:
+    return symptom.kind in cause.explains or f"{symptom.kind}.{symptom.figures.get('phase')}" in cause.explains
+
+
+def _marks(finding: Finding) -> set[tuple[str, int] | str | None]:
+    """Two findings that share one of these have the same cause."""
+    lines = [(place["file"], place["line"]) for place in finding.where[:1]]
+    return {*lines, finding.owner, finding.change and finding.change.setting} - {None}
+
+
+def fold(case: Case, found: list[Finding]) -> list[Finding]:
+    ranked = [(_badness(case, finding), finding) for finding in found]
+    ranked = [(badness, finding) for badness, finding in ranked if finding.lost_s is None or badness >= GAIN_LEAST]
+    kept: list[tuple[float, Finding]] = []
+    for badness, finding in sorted(ranked, key=lambda pair: pair[0], reverse=True):
+        if any(_explains(other, finding) for _, other in kept):
+            continue
+        # A cause stands where its worst symptom would have.
+        badness = max([badness, *(worse for worse, other in kept if _explains(finding, other))])
+        kept = [pair for pair in kept if not _explains(finding, pair[1])]
+        if not any(_marks(finding) & _marks(other) for _, other in kept):
+            kept.append((badness, finding))
+    return [finding for _, finding in sorted(kept, key=lambda pair: pair[0], reverse=True)]
