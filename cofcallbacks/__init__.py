@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from cofcallbacks.callbacks.public import CofEnergy as CofEnergy
     from cofcallbacks.callbacks.public import CofMem as CofMem
     from cofcallbacks.callbacks.public import CofProfiler as CofProfiler
+    from cofcallbacks.callbacks.public import CofStacks as CofStacks
     from cofcallbacks.callbacks.public import CofTimer as CofTimer
     from cofcallbacks.energy_windows.log import Measurement as Measurement
     from cofcallbacks.energy_windows.monitor import EnergyMonitor as EnergyMonitor
@@ -43,7 +44,7 @@ _NAMES_BY_MODULE = {
     "analysis.run": ["load_run"],
     "callbacks.any_loop": ["cofrecord"],
     "callbacks.phase": ["cofphase"],
-    "callbacks.public": ["CofComm", "CofEnergy", "CofMem", "CofProfiler", "CofTimer"],
+    "callbacks.public": ["CofComm", "CofEnergy", "CofMem", "CofProfiler", "CofStacks", "CofTimer"],
     "energy_windows.log": ["Measurement"],
     "energy_windows.monitor": ["EnergyMonitor"],
     "energy_windows.replay": ["ReplayEnergyMonitor"],

@@ -157,6 +157,7 @@ def ordered(table: str, query: str, with_run: bool = False) -> str:
         "modules": "rank, name",
         "lines": "rank, seconds DESC, file, line, phase, process",
         "stacks": "rank, step, phase, process, frame",
+        "recompiles": "rank, step, file, line, reason",
         "frames": "rank, frame",
         "hooks": "rank, seconds DESC, name",
         "hook_calls": "rank, step, name, hook",

@@ -19,8 +19,8 @@ from cofcallbacks.schema.tables import SUMS, TABLES, SqlType
 from cofcallbacks.store.reader import Segment
 
 _COUNTS = ("micro_batches", "samples", "tokens", "padded_tokens", "generated_tokens")
-_FLAGS = ("epoch_start", "compiled", "profiled")
-_STEP_COLUMNS = ("step", "start_s", *_COUNTS, "host_step_s", "gc_s", "own_s", *_FLAGS)
+_FLAGS = ("epoch_start", "compiled", "profiled", "non_finite")
+_STEP_COLUMNS = ("step", "start_s", *_COUNTS, "elements", "host_step_s", "gc_s", "own_s", *_FLAGS)
 _COUNTED_LEAST = 0.5
 # In a loop, a step without a count has often trained on an earlier step's batch, and so is unlike the counted ones.
 _COUNTED_LEAST_IN_A_LOOP = 0.9
@@ -109,6 +109,11 @@ class Rows:
             return pd.DataFrame(columns=hosts, dtype=float)
         steps = pd.DataFrame(self._read_numbers("steps", ["step_s", *hosts]))
         return steps[steps["step_s"].isna()]
+
+    def step_medians(self, names: Sequence[str]) -> list[float]:
+        """Of columns that `steps` lacks. A step without a value counts as 0."""
+        numbers = self._read_numbers("steps", names)
+        return [float(np.median(np.nan_to_num(numbers[name]))) for name in names]
 
     def _read_numbers(self, table: str, names: Sequence[str]) -> dict[str, NDArray[Any]]:
         """As arrays of plain floats and flags, in no order."""

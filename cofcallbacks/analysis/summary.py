@@ -12,6 +12,7 @@ from cofcallbacks.analysis.figures import Figures
 from cofcallbacks.analysis.findings import find
 from cofcallbacks.analysis.gaps import find_gaps
 from cofcallbacks.analysis.generation import add_generation
+from cofcallbacks.analysis.inside import add_inside
 from cofcallbacks.analysis.memory import add_memory
 from cofcallbacks.analysis.oom import oom_advice
 from cofcallbacks.analysis.outcome import failure_of, later_outcomes, status_of
@@ -52,7 +53,7 @@ def summarise(rows: Rows, segments: int, with_findings: bool = True) -> Summary:
     if gaps.reasons:
         figures.unmeasured["rows"] = gaps.reason
     add_timing(rows, gaps, figures, voice)
-    figures.values["inside_s"] = {}
+    add_inside(rows, figures)
     add_generation(rows, gaps, figures)
     add_memory(rows, figures, failure["rank"] if failure else None)
     add_energy(rows, gaps, figures)

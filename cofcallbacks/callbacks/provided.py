@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from cofcallbacks.callbacks.base import CofCallback
-from cofcallbacks.callbacks.public import CofComm, CofEnergy, CofMem, CofProfiler, CofTimer
+from cofcallbacks.callbacks.public import CofComm, CofEnergy, CofMem, CofProfiler, CofStacks, CofTimer
 from cofcallbacks.errors import is_disabled
 from cofcallbacks.recording.probe import Probe
 
@@ -27,7 +27,7 @@ class CofProbe(CofCallback):
 
 def _comm() -> CofComm:
     # Nsight holds the GPU's one tracing interface, so collectives cannot be profiled beside it.
-    return CofComm(durations=False if "nsys" in _wanted() else None)
+    return CofComm(durations=False if is_wanted("nsys") else None)
 
 
 # By name: the callback, and what it gives.
@@ -35,6 +35,7 @@ PROVIDERS: dict[str, tuple[Callable[[], CofCallback], str]] = {
     "time": (CofTimer, "phases, samples and tokens"),
     "mem": (CofMem, "MA, MM, MR and their split"),
     "energy": (CofEnergy, "joules, from NVML and RAPL"),
+    "stacks": (CofStacks, "each phase's costliest lines, from py-spy"),
     "profile": (CofProfiler, "operators, kernels and a Chrome trace"),
     "comm": (_comm, "every collective"),
     "callgrind-steps": (
@@ -48,10 +49,9 @@ PROVIDERS: dict[str, tuple[Callable[[], CofCallback], str]] = {
 }
 
 
-def _wanted() -> list[str]:
-    return [] if is_disabled() else os.environ.get("COF_PROVIDERS", "").split(",")
+def is_wanted(name: str) -> bool:
+    return not is_disabled() and name in os.environ.get("COF_PROVIDERS", "").split(",")
 
 
 def provided() -> list[CofCallback]:
-    wanted = _wanted()
-    return [make() for name, (make, _) in PROVIDERS.items() if name in wanted]
+    return [make() for name, (make, _) in PROVIDERS.items() if is_wanted(name)]

@@ -55,10 +55,12 @@ class CofTimer(CofCallback):
         self._flops = (flops_per_step, peak_flops)
 
     def probes(self) -> list[Probe]:
+        from cofcallbacks.probes.ageing import AgeingProbe
         from cofcallbacks.probes.flops import FlopsProbe
+        from cofcallbacks.probes.recompiles import RecompileProbe
         from cofcallbacks.probes.time import TimeProbe
 
-        return [TimeProbe(*self._counts), FlopsProbe(*self._flops)]
+        return [TimeProbe(*self._counts), FlopsProbe(*self._flops), RecompileProbe(), AgeingProbe()]
 
 
 class CofMem(CofCallback):
@@ -109,6 +111,22 @@ class CofEnergy(CofCallback):
         from cofcallbacks.probes.energy import EnergyProbe
 
         return [EnergyProbe(*self._options)]
+
+
+class CofStacks(CofCallback):
+    """Samples Python stacks with py-spy, in the loader's workers too, and gives each phase its costliest lines.
+
+    Args:
+        device: Another clock or a simulated GPU, for tests.
+    """
+
+    def __init__(self, *, device: Device | None = None) -> None:
+        super().__init__(device)
+
+    def probes(self) -> list[Probe]:
+        from cofcallbacks.probes.stacks import StackProbe
+
+        return [StackProbe()]
 
 
 class CofProfiler(CofCallback):

@@ -6,9 +6,10 @@ import sys
 
 from cofcallbacks.adapters.loop.watch import Watch
 from cofcallbacks.callbacks.attach import Attacher
-from cofcallbacks.callbacks.provided import provided
+from cofcallbacks.callbacks.provided import is_wanted, provided
 from cofcallbacks.errors import ends_the_process
 from cofcallbacks.patching import Patches
+from cofcallbacks.sampling import early
 
 
 def attach(process_started_s: float) -> None:
@@ -17,6 +18,9 @@ def attach(process_started_s: float) -> None:
     Attacher(provided, Patches())
     # A sweep compares trainings, and the time that imports take would only blur them.
     started_s = process_started_s if os.environ.get("COF_FROM_START") else None
+    # Most spawned processes are a loader's workers.
+    if started_s and is_wanted("stacks") and "--multiprocessing-fork" not in sys.orig_argv:
+        early.begin()
     watch = Watch(provided, started_s, settings={"automatic": True})
     watch.begin()
     atexit.register(_end, watch)

@@ -10,6 +10,8 @@ from cofcallbacks.errors import InputError, Unavailable, suggest
 from cofcallbacks.masking import known_secrets, mask_command
 
 DEFAULT = ("time", "mem", "energy")
+# A sweep compares times, so its runs go without the sampler.
+DEFAULT_FOR_ONE_RUN = (*DEFAULT, "stacks")
 VALGRIND = ("massif", "callgrind", "callgrind-steps", "cachegrind", "memcheck")
 GIVES = {
     **{name: gives for name, (_, gives) in PROVIDERS.items()},

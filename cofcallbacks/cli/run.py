@@ -9,7 +9,7 @@ def run(
     providers: Annotated[
         list[str] | None,
         typer.Option(
-            "--providers", "-p", metavar="NAMES", help="A comma list; see `cof list`. Default: time,mem,energy."
+            "--providers", "-p", metavar="NAMES", help="A comma list; see `cof list`. Default: time,mem,energy,stacks."
         ),
     ] = None,
     output: Annotated[
@@ -19,7 +19,7 @@ def run(
 ) -> None:
     """Record a command, with no edit to its script."""
     from cofcallbacks.capture.foreground import run_in_foreground
-    from cofcallbacks.capture.providers import DEFAULT, parse
+    from cofcallbacks.capture.providers import DEFAULT_FOR_ONE_RUN, parse
 
-    chosen = parse(",".join(providers or DEFAULT).split(","))
+    chosen = parse(",".join(providers or DEFAULT_FOR_ONE_RUN).split(","))
     raise typer.Exit(run_in_foreground(command, chosen, output))

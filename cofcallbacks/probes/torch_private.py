@@ -4,6 +4,7 @@ import contextlib
 import pickle
 import sys
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 import torch
@@ -21,6 +22,20 @@ def on_compile(listener: Callable[..., None]) -> Callable[[], None]:
                 handler.remove_start_callback(listener)
 
     return stop
+
+
+def guard_failures() -> dict[CodeType, list[str]]:
+    """By function, why each of its compiled forms has failed to fit, in order."""
+    failures = getattr(sys.modules.get("torch._dynamo.utils"), "guard_failures", {})
+    return {code: list(reasons) for code, reasons in list(failures.items())}
+
+
+def hooks_on(module: torch.nn.Module) -> list[Any]:
+    return [module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks]
+
+
+def hooks_on_tensor(tensor: torch.Tensor) -> list[Any]:
+    return [tensor._backward_hooks or {}]
 
 
 def profiler_is_on() -> bool:

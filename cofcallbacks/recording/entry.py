@@ -5,12 +5,14 @@ from dataclasses import dataclass, field
 from typing import SupportsInt
 
 from cofcallbacks.counting.batches import Counts
-from cofcallbacks.schema import BACKWARD, FORWARD, FORWARD_BACKWARD
+from cofcallbacks.schema import BACKWARD, DATA, FORWARD, FORWARD_BACKWARD, LOADER, MODEL, PARTS, SPAN_PHASES
 from cofcallbacks.schema.tables import LAG_PHASES, SpanRow
 
 Cell = bool | int | float | str
 # Counting a batch takes less, and a column in every row would only lengthen the record.
 _OWN_NOTED_FROM_S = 1e-4
+# Beside the phases in a span's times. No phase has such a name.
+PART_KEYS = {part: f"\0{part}" for part in PARTS}
 
 
 @dataclass(slots=True, eq=False)
@@ -27,6 +29,7 @@ class Entry:
     samples: int | None = 0
     tokens: int | None = 0
     padded_tokens: int | None = 0
+    elements: int = 0  # Of each batch's largest tensor. Without tokens, that tells a long batch from a stall.
     counts_on_device: list[Counts] | None = None
     # What the script itself counted, by column. It takes the place of what the batches showed.
     given: tuple[tuple[str, SupportsInt | None], ...] = ()
@@ -47,6 +50,12 @@ class Entry:
     @property
     def duration_s(self) -> float:
         return sum((self.device_s or self.host_s).values())
+
+    def owner(self, phase: str) -> str:
+        """The phase under which the record has this entry's time in `phase`."""
+        if self.span is None:
+            return FORWARD_BACKWARD if self.merged and phase in (FORWARD, BACKWARD) else phase
+        return phase if phase in self.kept_phases else self.span
 
     def count(self, samples: int | None, tokens: int | None, padded: int | None) -> None:
         self.samples = None if samples is None or self.samples is None else self.samples + samples
@@ -81,6 +90,7 @@ class Entry:
             if times_s is not None and more_s:
                 times_s |= {phase: times_s.get(phase, 0.0) + time_s for phase, time_s in more_s.items()}
         self.count(earlier.samples, earlier.tokens, earlier.padded_tokens)
+        self.elements += earlier.elements
         self.micro_batches, self.counts_on_device = earlier.micro_batches, earlier.counts_on_device
         self.given, self.on_settled = earlier.given + self.given, earlier.on_settled + self.on_settled
         self.notes, self.own_s = earlier.notes | self.notes, earlier.own_s + self.own_s
@@ -95,6 +105,8 @@ class Entry:
         for name, count in (("samples", self.samples), ("tokens", self.tokens), ("padded_tokens", self.padded_tokens)):
             if count is not None:
                 row[name] = count
+        if self.elements and self.padded_tokens is None:
+            row["elements"] = self.elements
         for clock, times_s in (("host_" if has_device else "", self.host_s), ("", self.device_s)):
             if times_s:
                 row[f"{clock}step_s"] = round(sum(times_s.values()), 7)
@@ -111,6 +123,15 @@ class Entry:
         own = {phase: time_s for phase, time_s in times_s.items() if phase in self.kept_phases}
         return own | {str(self.span): rest_s + own.get(str(self.span), 0.0)}
 
+    def _parts_s(self, times_s: dict[str, float]) -> dict[str, float]:
+        """A loop's validation may have begun as what looked like a step."""
+        keys = [*PART_KEYS.items(), (LOADER, DATA), (MODEL, FORWARD)]
+        parts_s: dict[str, float] = {}
+        for part, key in keys:
+            if key in times_s and key not in self.kept_phases and key != self.span:
+                parts_s[part] = parts_s.get(part, 0.0) + times_s[key]
+        return parts_s
+
     def span_rows(self, epoch_offset_s: float, has_device: bool) -> Iterator[SpanRow]:
         """Where the user held phases in it, their rows come first, end to end."""
         start_s, device_s = self.start_s + epoch_offset_s, self.device_s and self.span_times_s(self.device_s)
@@ -120,5 +141,8 @@ class Entry:
             row.host_duration_s = round(host_s, 7) if has_device else None
             row.own_s = round(self.own_s, 6) if self.own_s > _OWN_NOTED_FROM_S and name == self.span else None
             row.compiled = (name == self.span and "compiled" in self.notes) or None
+            if name == self.span and name in SPAN_PHASES:
+                for part, part_s in self._parts_s((self.device_s or {}) if has_device else self.host_s).items():
+                    setattr(row, f"{part}_s", round(part_s, 7))
             yield row
             start_s += host_s

@@ -21,6 +21,8 @@ if TYPE_CHECKING:  # Most of them load torch, which naming a callback must not.
 class Position(Protocol):
     """Where the time line stands. A probe cannot move it."""
 
+    on_boundary: Callable[[Entry, str], None] | None
+
     @property
     def phase(self) -> str: ...
     @property

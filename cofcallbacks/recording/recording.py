@@ -11,13 +11,16 @@ from typing import ParamSpec, TypeVar
 from msgspec import structs
 
 from cofcallbacks.counting.batches import BatchCounter, Counted
+from cofcallbacks.counting.tensors import elements, tensors_in
 from cofcallbacks.errors import describe, give_up, log
 from cofcallbacks.patching import Patches
 from cofcallbacks.recording.budget import OwnCost
 from cofcallbacks.recording.curves import Curves
 from cofcallbacks.recording.entry import Entry
 from cofcallbacks.recording.failure import failure_of, status_of
+from cofcallbacks.recording.hook_times import HookTimes
 from cofcallbacks.recording.job import Job
+from cofcallbacks.recording.loss import check_loss
 from cofcallbacks.recording.probe import Context, Probe
 from cofcallbacks.recording.probe_set import ProbeSet
 from cofcallbacks.recording.rank_record import RankRecord
@@ -74,6 +77,7 @@ class Recording:
         self.probes.prepare(job)
         before_s = previous.timeline.elapsed_s if previous else 0.0
         self.timeline: Timeline = Timeline(job.device, self._take, first, earlier_s, before_s)
+        self.hooks = HookTimes(self.timeline, self.record)
         self.cost.timeline, self.record.progress = self.timeline, self._progress
         self.record.status.status = "unfinished"
         self.record.status.calls += 1
@@ -164,7 +168,14 @@ class Recording:
             self._error_id, self._error_place = id(error), (self.timeline.step_number, self.timeline.phase)
 
     def count(self, batch: object) -> Counted:
-        return self.timing(self.counter.count, batch)
+        counted = self.timing(self.counter.count, batch)
+        if counted[0][2] is None:  # It has no tokens to tell its size.
+            self.timeline.entry.elements += elements(tensors_in(batch))
+        return counted
+
+    def note_loss(self, loss: object) -> None:
+        if step := self.timeline.step:
+            check_loss(loss, step, self.job.device)
 
     def timing(self, count: Callable[..., Result], *args: object) -> Result:
         """`cost.timed`, without its account and its generator, for counting each batch. That earns 14 µs a step."""
@@ -216,6 +227,7 @@ class Recording:
         except Exception as device_error:
             if error is None:  # Otherwise it is the training's own error again, from a broken device.
                 self.record.note_failure(DEVICE_CLOCK, "the device's clock", device_error)
+        self.hooks.write()
         for drain in self.drains:
             drain()
         self.probes.each(lambda probe: probe.finish(status))
@@ -253,6 +265,8 @@ class Recording:
 
     def _take(self, entry: Entry) -> None:
         entry.settle()
+        if self.timeline.last_s > self.hooks.due_s:
+            self.hooks.write()
         epoch_offset_s = self.timeline.epoch_offset_s
         if entry.span is not None:
             for row in entry.span_rows(epoch_offset_s, self._has_device):

@@ -8,7 +8,7 @@ from typing import NamedTuple, cast
 from cofcallbacks.counting.batches import Counts
 from cofcallbacks.devices.base import Device
 from cofcallbacks.recording.device_clock import DeviceClock
-from cofcallbacks.recording.entry import Entry
+from cofcallbacks.recording.entry import PART_KEYS, Entry
 from cofcallbacks.schema import DATA, OTHER, SPAN_PHASES, STARTUP
 
 # Told the phase that ended and the one that begins.
@@ -53,6 +53,8 @@ class Timeline:
         self.wake_step: float = math.inf
         # Called once, as the next step or span begins. In a step their cost counts as `other`.
         self.errands: list[Callable[[], None]] = []
+        # Told the entry and the phase of each stretch that ends. Unlike a watcher, it must cost next to nothing.
+        self.on_boundary: Callable[[Entry, str], None] | None = None
         self._before_s = before_s
         self._deliver = deliver
         self._suspended: list[tuple[str | None, str]] = []
@@ -100,6 +102,8 @@ class Timeline:
         self.last_s = now_s
         if self._clock:
             self._clock.mark(entry, ended, now_s)
+        if told := self.on_boundary:
+            told(entry, ended)
         if self.watchers:
             self._watch(self.watchers, ended, phase)
         self.phase = phase
@@ -296,14 +300,24 @@ class Timeline:
         self.phase = self.entry.span or OTHER
         self.cut()
 
-    def cut(self, on_device: bool = True) -> None:
+    def end_part(self, part: str) -> None:
+        """Outside steps: the time since the last boundary was that part of the span."""
+        if self.entry.span is not None:
+            self.cut(owner=self.phase if self.phase in self.entry.kept_phases else PART_KEYS[part])
+
+    def begin_part(self) -> None:
+        if self.entry.span is not None:
+            self.cut()
+
+    def cut(self, on_device: bool = True, owner: str | None = None) -> None:
         """A boundary. An adapter may set one within a phase, for `disown` to go back to."""
-        now_s = self.now_s()
-        host_s = self.entry.host_s
-        host_s[self.phase] = host_s.get(self.phase, 0.0) + (now_s - self.last_s)
+        now_s, entry, owner = self.now_s(), self.entry, owner or self.phase
+        entry.host_s[owner] = entry.host_s.get(owner, 0.0) + (now_s - self.last_s)
         self.last_s = now_s
         if self._clock and on_device:
-            self._clock.mark(self.entry, self.phase, now_s)
+            self._clock.mark(entry, owner, now_s)
+        if told := self.on_boundary:
+            told(entry, owner)
 
     def _close(self, entry: Entry) -> None:
         entry.closed = True

@@ -25,8 +25,14 @@ STEP_PHASES = (DATA, H2D, FORWARD, BACKWARD, FORWARD_BACKWARD, OPTIMIZER, OTHER)
 SPAN_PHASES = (STARTUP, VALIDATION, TEST, PREDICT, CHECKPOINT)
 PHASES = (STARTUP, *STEP_PHASES[:-1], VALIDATION, TEST, PREDICT, CHECKPOINT, OTHER)
 
+# The parts of an evaluation or of start-up. Their time stays with that phase.
+LOADER, MODEL, OUTPUTS, METRICS = PARTS = ("loader", "model", "outputs", "metrics")
+
 # Best first. A rank that failed explains the ranks that were interrupted or killed after it.
 STATUSES = ("completed", "unfinished", "interrupted", "failed", "oom")
+
+# A loss on a device is looked at in one step of so many, since each look is a copy.
+LOSS_CHECK_STEPS = 10
 
 _WARMUP_STEPS_MOST = 5
 

@@ -1,14 +1,17 @@
-"""Which code the time went to: sampled stacks, and the calls of callbacks and loggers.
+"""Which code the time went to: sampled stacks, the calls of callbacks and loggers, and recompiles.
 
 They are stored as they come. `lines` and `hooks` are their sums, which a reader makes.
 """
 
-from cofcallbacks.schema.kinds import Row
+from msgspec import Struct
+
+from cofcallbacks.schema.kinds import Facts, Row
 
 MAIN, WORKER = "main", "worker"
-# What a stack was doing: the model's own passes, an import, waiting for the device, or a call of some other library.
-MODEL, IMPORT, WAIT, LIBRARY = "model", "import", "wait", "library"
-CALLBACK, LOGGER, PROGRESS_BAR = "callback", "logger", "progress_bar"
+# What a line was doing: it had called the trainer's loop, torch's operators, those in a loop over data, an import,
+# something that waits for the device or for other processes, or some other library.
+TRAINER, MODEL, LOOP, IMPORT, WAIT, LIBRARY = "trainer", "model", "loop", "import", "wait", "library"
+CALLBACK, LOGGER, PROGRESS_BAR, MODULE = "callback", "logger", "progress_bar", "module"
 
 
 class FrameRow(Row):
@@ -77,3 +80,32 @@ class HookRow(Row):
     calls: int
     seconds: float
     costliest: str
+
+
+class RecompileRow(Row):
+    table = "recompiles"
+    step: int
+    file: str
+    line: int
+    function: str
+    # In dynamo's words.
+    reason: str
+
+
+class PiledHook(Struct):
+    """The newest hook of the module or the weights that have the most."""
+
+    function: str
+    file: str | None
+    line: int | None
+
+
+class AgeingFacts(Facts):
+    """What is known to slow a run down as it goes on."""
+
+    key = "ageing"
+    first_hooks: int = 0
+    last_hooks: int = 0
+    piled: PiledHook | None = None
+    # The most that was seen, in a sample of the weights, their gradients or the optimizer's state.
+    denormal_share: float = 0.0

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from cofcallbacks.schema import BACKWARD, DATA, FORWARD, OPTIMIZER, STEP_PHASES
-from cofcallbacks.schema.code import FrameRow, HookCallsRow, HookRow, LineRow, StackRow
+from cofcallbacks.schema.code import FrameRow, HookCallsRow, HookRow, LineRow, RecompileRow, StackRow
 from cofcallbacks.schema.host import HostRow
 from cofcallbacks.schema.kinds import Columns as Columns
 from cofcallbacks.schema.kinds import Row as Row
@@ -157,13 +157,14 @@ def step_columns(phases: Iterable[str]) -> Columns:
         "step": "BIGINT",
         "start_s": "DOUBLE",
         **dict.fromkeys(("micro_batches", "samples", "tokens", "padded_tokens", "generated_tokens"), "BIGINT"),
+        "elements": "BIGINT",
         **dict.fromkeys((*times, *(f"lag_{phase}_s" for phase in LAG_PHASES), "gc_s", "own_s"), "DOUBLE"),
-        **dict.fromkeys(("epoch_start", "compiled", "profiled"), "BOOLEAN"),
+        **dict.fromkeys(("epoch_start", "compiled", "profiled", "non_finite"), "BOOLEAN"),
     }
 
 
 _MEASURED = (SpanRow, MemoryRow, EnergyRow, OpRow, KernelRow, ModuleRow, CollectiveRow, HostRow)
-_CODE = (LineRow, StackRow, FrameRow, HookRow, HookCallsRow)
+_CODE = (LineRow, StackRow, FrameRow, HookRow, HookCallsRow, RecompileRow)
 _LAUNCHERS = (LinkRow, MassifRow, CallgrindRow, CachegrindRow, MemcheckRow)
 # Those that every reader knows. A rank's status declares any other table that it wrote.
 TABLES = {"steps": step_columns(STEP_PHASES)} | {row.table: row.columns() for row in (*_MEASURED, *_CODE, *_LAUNCHERS)}

@@ -15,6 +15,8 @@ from cofcallbacks.adapters.deepspeed import is_engine, will_update
 from cofcallbacks.adapters.generation import follow_generation
 from cofcallbacks.adapters.hf import private, work
 from cofcallbacks.adapters.hf.abandoned import close_abandoned
+from cofcallbacks.adapters.hf.by_name import ByName
+from cofcallbacks.adapters.hf.parts import follow_parts
 from cofcallbacks.adapters.hf.rollouts import follow_rollouts
 from cofcallbacks.adapters.hf.ulysses import WholeBatches
 from cofcallbacks.patching import Method, Patches
@@ -46,6 +48,7 @@ class HfAdapter:
         trainer, handler = self._trainer, self._trainer.callback_handler
         # Weakly, and so not through the recording's own patches: it stays under way after an error that we never saw.
         self._recording.patches.on_undo(partial(_undo, weakref.ref(self.patches)))
+        follow_parts(self._recording, self.patches, trainer)
         if self._recording.job.stage != "fit":
             self.patches.wrap(handler, f"on_{self._recording.job.stage}", self._end)
             return
@@ -68,6 +71,7 @@ class HfAdapter:
         self.patches.wrap(handler, "on_epoch_end", self._epoch_ended)
         self.patches.wrap(handler, "on_log", self._logged)
         self.patches.wrap(handler, "on_train_end", self._end)
+        ByName(self._recording, handler, self.patches)
         self._attach_to_deepspeed()
         self._attach_to_post_training()
         if not private.runs_the_usual_loop(trainer):
@@ -155,6 +159,7 @@ class HfAdapter:
 
     def _backward(self, backward: Method, *args: object, **kwargs: object) -> object:
         self._saw_backward = True
+        self._guard(self._recording.note_loss, args[0] if args else None)
         self._enter(BACKWARD)
         result = backward(*args, **kwargs)
         self._enter(FORWARD)  # Some trainers run another forward pass in the same training_step.

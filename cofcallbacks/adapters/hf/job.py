@@ -8,6 +8,7 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from cofcallbacks.adapters.deepspeed import engine_settings
+from cofcallbacks.adapters.hf import private
 from cofcallbacks.adapters.hf import work as hf_work
 from cofcallbacks.devices.choice import device_for, gpus_of
 from cofcallbacks.recording.job import Job
@@ -19,7 +20,10 @@ _SETTINGS = (
     "dataloader_num_workers",
     "dataloader_persistent_workers",
     "dataloader_pin_memory",
+    "batch_eval_metrics",
+    "eval_accumulation_steps",
     "eval_steps",
+    "ignore_data_skip",
     "eval_strategy",
     "fp16",
     "gradient_accumulation_steps",
@@ -34,10 +38,11 @@ _SETTINGS = (
     "save_steps",
     "save_strategy",
     "torch_compile",
+    "use_vllm",
 )
 
 
-def _is_integration(callback: object) -> bool:
+def is_integration(callback: object) -> bool:
     """Other callbacks' on_log may count on finding a loss in the logs."""
     bases = type(callback).__mro__
     return any(base.__module__.startswith("transformers.integrations") and "on_log" in vars(base) for base in bases)
@@ -59,7 +64,7 @@ def _to_integration(callback: Any, trainer_ref: "weakref.ref[Any]", scalars: Sca
 
 def _sinks(trainer: Any, stage: str) -> list[Sink]:
     sinks = []
-    for callback in filter(_is_integration, trainer.callback_handler.callbacks):
+    for callback in filter(is_integration, trainer.callback_handler.callbacks):
         name = type(callback).__name__
         if hasattr(callback, "tb_writer"):
             sinks.append(
@@ -100,6 +105,9 @@ def describe_job(trainer: Any, stage: str) -> Job:
             "model": type(trainer.model).__name__,
             "per_device_train_batch_size": batch_size // max(1, args.n_gpu),
             "iterable_dataset": isinstance(trainer.train_dataset, IterableDataset),
+            "compute_metrics": trainer.compute_metrics is not None,
+            "preprocess_logits_for_metrics": trainer.preprocess_logits_for_metrics is not None,
+            "attn_implementation": private.attention_of(trainer.model),
             **settings,
             **engine_settings(getattr(trainer, "model_wrapped", None)),
         },

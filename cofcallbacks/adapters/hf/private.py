@@ -56,6 +56,10 @@ def trl_has(trainer: object, name: str) -> bool:
     return hasattr(trainer, name) and any(base.__module__.startswith("trl.") for base in type(trainer).__mro__)
 
 
+def attention_of(model: object) -> object:
+    return getattr(getattr(model, "config", None), "_attn_implementation", None)
+
+
 def is_ulysses(loader: object) -> bool:
     return type(loader).__name__ == ULYSSES
 

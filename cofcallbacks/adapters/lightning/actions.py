@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from cofcallbacks.patching import Method, Patches
+from cofcallbacks.recording.hook_times import Hook
 
 Handler = Callable[[], None]
 
@@ -39,17 +40,33 @@ class _Action:
                 self._actions.on_fault(own_error)
 
 
+def _both(first: Handler | None, second: Handler | None) -> Handler | None:
+    if first is None or second is None:
+        return first or second
+
+    def both() -> None:
+        first()
+        second()
+
+    return both
+
+
 class Actions(dict[str, _Action]):
     """By full name. A handler is named by the hook, or by the owner and the hook, as in `Strategy.training_step`."""
 
-    def __init__(self, on_unwinding: Callable[[BaseException], None], on_fault: Callable[[Exception], None]) -> None:
-        self.on_unwinding, self.on_fault = on_unwinding, on_fault
+    def __init__(
+        self,
+        on_unwinding: Callable[[BaseException], None],
+        on_fault: Callable[[Exception], None],
+        hook_of: Callable[[str], Hook | None],
+    ) -> None:
+        self.on_unwinding, self.on_fault, self._hook_of = on_unwinding, on_fault, hook_of
         self._starts: Mapping[str, Handler] = {}
         self._stops: Mapping[str, Handler] = {}
 
     def use(self, starts: Mapping[str, Handler], stops: Mapping[str, Handler]) -> None:
         self._starts, self._stops = starts, stops
-        for name, action in self.items():  # Some are under way.
+        for name, action in list(self.items()):  # Some are under way.
             self._assign(name, action)
 
     def __missing__(self, name: str) -> _Action:
@@ -61,6 +78,13 @@ class Actions(dict[str, _Action]):
         owner, hook = name.partition("]")[0].lstrip("["), name.rpartition(".")[2]
         action.on_start = self._starts.get(f"{owner}.{hook}") or self._starts.get(hook)
         action.on_stop = self._stops.get(f"{owner}.{hook}") or self._stops.get(hook)
+        try:
+            timed = self._hook_of(name) if self._stops else None
+        except Exception as own_error:
+            self.on_fault(own_error)
+            return
+        if timed:
+            action.on_start, action.on_stop = _both(action.on_start, timed.begin), _both(timed.end, action.on_stop)
 
     def listen_to(self, profiler: Any, patches: Patches, in_training_step: bool = False) -> None:
         """`in_training_step`: Lightning's hooks run inside it, where torch.compile would trace ours."""

@@ -15,7 +15,9 @@ from cofcallbacks.adapters.deepspeed import Engine, is_engine, will_update
 from cofcallbacks.adapters.generation import follow_generation
 from cofcallbacks.adapters.lightning import private
 from cofcallbacks.adapters.lightning.actions import Actions
+from cofcallbacks.adapters.lightning.by_name import hook_of, time_loggers
 from cofcallbacks.adapters.lightning.job import training_settings
+from cofcallbacks.adapters.lightning.parts import Parts
 from cofcallbacks.adapters.lightning.work import training_loaders
 from cofcallbacks.counting.batches import Counted
 from cofcallbacks.devices.choice import gpus_of
@@ -30,7 +32,7 @@ class LightningAdapter:
         self._trainer = trainer
         # Calls that a hook makes on this same trainer, such as predict() in on_fit_end. They are part of this one.
         self.inner_calls = 0
-        self._actions = Actions(recording.remember_place, recording.switch_off)
+        self._actions = Actions(recording.remember_place, recording.switch_off, partial(hook_of, recording, trainer))
         self._listening = Patches()
         self._batch: Counted | None = None
         self._computing = self._updated = self._saw_backward = self._fetches_itself = False
@@ -46,14 +48,16 @@ class LightningAdapter:
         patches.wrap(trainer, "save_checkpoint", self._save)
         patches.wrap(trainer, private.RUN_STAGE, self._run)
         patches.wrap(callback, "on_train_batch_start", self._batch_started)
-        stage = self.recording.job.stage
+        time_loggers(self.recording, trainer)
+        stage, parts = self.recording.job.stage, Parts(self.recording, trainer)
         if stage == "fit":
-            self._actions.use(starts={}, stops={"LightningModule.on_train_start": self._train_started})
+            started = partial(self._train_started, parts)
+            self._actions.use(parts.starts, parts.stops | {"LightningModule.on_train_start": started})
         else:
             name = {"validate": VALIDATION, "test": TEST, "predict": PREDICT}[stage]
             self._actions.use(
-                starts={f"on_{name}_start": partial(self._span_began, name)},
-                stops={f"Strategy.on_{name}_end": self._timeline.idle},
+                starts=parts.starts | {f"on_{name}_start": partial(self._span_began, name)},
+                stops=parts.stops | {f"Strategy.on_{name}_end": self._timeline.idle},
             )
 
     def end(self, error: BaseException | None) -> None:
@@ -76,7 +80,7 @@ class LightningAdapter:
     def _count(self, batch: object) -> None:
         self._batch = self.recording.count(batch)
 
-    def _train_started(self) -> None:
+    def _train_started(self, parts: Parts) -> None:
         trainer, timeline = self._trainer, self._timeline
         automatic = trainer.lightning_module.automatic_optimization
         self._every_batch_is_a_step = not automatic and (
@@ -92,11 +96,15 @@ class LightningAdapter:
         timeline.idle()
         if not automatic:
             self._watch_manual_optimization()
+        # Manual optimization calls it inside training_step, which may be compiled.
+        backward = self._backward if automatic else torch.compiler.disable(self._backward)
+        self.recording.patches.wrap(trainer.strategy, "backward", backward)
         if scaler := getattr(trainer.precision_plugin, "scaler", None):
             # Manual optimization unscales inside training_step, which may be compiled.
             self.recording.patches.wrap(scaler, "unscale_", torch.compiler.disable(self._unscale))
         self._actions.use(
             starts={
+                **parts.starts,
                 "run_training_epoch": self._epoch_began,
                 "train_dataloader_next": partial(timeline.work, DATA),
                 "Strategy.batch_to_device": partial(timeline.enter, H2D),
@@ -107,6 +115,7 @@ class LightningAdapter:
                 "on_validation_start": partial(self._span_began, VALIDATION),
             },
             stops={
+                **parts.stops,
                 "run_training_epoch": timeline.idle,
                 "train_dataloader_next": self._fetch_ended,
                 "Strategy.batch_to_device": self._resume,
@@ -156,6 +165,10 @@ class LightningAdapter:
 
     def _resume(self) -> None:
         self._timeline.enter(FORWARD if self._computing else OTHER)
+
+    def _backward(self, backward: Method, *args: object, **kwargs: object) -> object:
+        self._guard(self.recording.note_loss, args[0] if args else None)
+        return backward(*args, **kwargs)
 
     def _backward_began(self) -> None:
         self._saw_backward = True

@@ -20,12 +20,13 @@ _SETTINGS = (
     "log_every_n_steps",
     "max_epochs",
     "max_steps",
+    "num_sanity_val_steps",
     "precision",
     "val_check_interval",
 )
 
 
-def _is_a(instance: object, class_name: str) -> bool:
+def is_a(instance: object, class_name: str) -> bool:
     """By name, since each Lightning package has its own classes."""
     return any(base.__name__ == class_name for base in type(instance).__mro__)
 
@@ -33,10 +34,10 @@ def _is_a(instance: object, class_name: str) -> bool:
 def _log_dir(trainer: Any) -> str:
     """`trainer.log_dir`, without its broadcast."""
     first: Any = trainer.loggers[0] if trainer.loggers else None
-    if _is_a(first, "TensorBoardLogger") or _is_a(first, "CSVLogger"):
+    if is_a(first, "TensorBoardLogger") or is_a(first, "CSVLogger"):
         return str(first.log_dir)
     # MLflow takes every folder in its store for an experiment, and reports ours as malformed.
-    save_dir = None if _is_a(first, "MLFlowLogger") else getattr(first, "save_dir", None)
+    save_dir = None if is_a(first, "MLFlowLogger") else getattr(first, "save_dir", None)
     return str(save_dir or trainer.default_root_dir)
 
 
@@ -44,7 +45,7 @@ def sink_of(logger: Any) -> Sink:
     name = type(logger).__name__
     if name == "TensorBoardLogger" and not private.tag_prefix(logger):
         return Sink(name, lambda scalars, axis: to_summary_writer(logger.experiment, scalars, axis), True, True)
-    return Sink(name, logger.log_metrics, _is_a(logger, "TensorBoardLogger"))
+    return Sink(name, logger.log_metrics, is_a(logger, "TensorBoardLogger"))
 
 
 def describe_job(trainer: Any, stage: str) -> Job:

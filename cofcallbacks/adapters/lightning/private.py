@@ -7,6 +7,11 @@ from typing import Any
 RUN_STAGE = "_run_stage"
 
 
+def loader_starts(trainer: Any) -> list[tuple[object, str]]:
+    """The methods of its loops that make the loaders' iterators, and so start their workers."""
+    return [(trainer.fit_loop, "setup_data"), (trainer.fit_loop.epoch_loop.val_loop, "reset")]
+
+
 def is_tuner_exit(error: BaseException) -> bool:
     return type(error).__name__ == "_TunerExitException"
 

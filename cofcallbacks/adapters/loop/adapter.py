@@ -12,11 +12,11 @@ from cofcallbacks.adapters.generation import Generating, of_rows
 from cofcallbacks.adapters.loop.feeds import Feeds
 from cofcallbacks.adapters.loop.fetches import Fetches
 from cofcallbacks.adapters.loop.hooks import End
-from cofcallbacks.adapters.loop.inputs import tensors_in
 from cofcallbacks.adapters.loop.models import Models, Role
 from cofcallbacks.adapters.loop.steps import Steps
 from cofcallbacks.adapters.loop.tally import Tally
 from cofcallbacks.adapters.loop.validation import Validation
+from cofcallbacks.counting.tensors import elements, tensors_in
 from cofcallbacks.counting.texts import Conventions
 from cofcallbacks.recording.recording import Recording
 from cofcallbacks.schema import (
@@ -26,6 +26,7 @@ from cofcallbacks.schema import (
     FORWARD,
     GENERATION,
     H2D,
+    MODEL,
     OPTIMIZER,
     OTHER,
     REWARD,
@@ -61,12 +62,13 @@ class LoopAdapter:
         steps.has_worked = True
         if not learns and validation.claims(role):
             validation.add_call(role)
-            return self._cut
+            return self._evaluating()
         validation.hand_over_batch()
         self._begin_forward(role, inputs, kwargs)
         if learns:
             self.fetches.conventions = self.fetches.conventions or Conventions().with_model(model)
             steps.learn(role, inputs)
+            line.entry.elements += elements(inputs)
         elif steps.passes_through(role) or line.holds:
             role.helped(line.steps_done + 1)
         elif role not in steps.doubted:
@@ -89,7 +91,7 @@ class LoopAdapter:
         is_held_out = not steps.fed.trains if steps.fed else not (model.training or role.rolls_out)
         if self._validation.is_on or (is_held_out and line.steps_done and not line.holds):
             self._validation.begin()
-            return self._cut
+            return self._evaluating()
         steps.has_worked = True
         self._begin_forward(role, [], {})
         if steps.fed and role not in steps.doubted:
@@ -105,7 +107,7 @@ class LoopAdapter:
 
         return end
 
-    def backward(self, trains: bool) -> End | None:
+    def backward(self, trains: bool, loss: object) -> End | None:
         steps, self._unfed_call = self.steps, None
         if self._validation.has_gradients:
             return self._cut
@@ -115,6 +117,7 @@ class LoopAdapter:
         self._validation.leave()
         steps.work(BACKWARD)
         steps.confirm()
+        self._recording.note_loss(loss)
         if not steps.has_backward:
             self.fetches.is_blind = not steps.roles
         steps.has_backward, self._updated_in_backward = True, None
@@ -207,6 +210,10 @@ class LoopAdapter:
         line, before = self._line, self._line.named
         line.enter(phase)
         return lambda result, error: line.enter(before)
+
+    def _evaluating(self) -> End:
+        self._line.cut()
+        return lambda result, error: self._line.end_part(MODEL)
 
     def _cut(self, *outcome: object) -> None:
         self._line.cut()

@@ -14,7 +14,7 @@ from cofcallbacks.adapters.loop.steps import Steps
 from cofcallbacks.adapters.loop.validation import Validation
 from cofcallbacks.counting.texts import Conventions
 from cofcallbacks.recording.recording import Recording
-from cofcallbacks.schema import DATA, FORWARD, OTHER, STARTUP, VALIDATION
+from cofcallbacks.schema import DATA, FORWARD, LOADER, METRICS, OTHER, STARTUP, VALIDATION
 
 
 class Fetches:
@@ -37,7 +37,8 @@ class Fetches:
         if steps.is_open and not any(other.has_iterator for other in self._feeds.waiting):
             self._validation.settle_doubt(feed)
             steps.forget(STARTUP)
-        return None
+        self._line.begin_part()
+        return lambda result, error: self._line.end_part(LOADER)
 
     def fetch(self, feed: Feed) -> End:
         self._begin(feed)
@@ -57,6 +58,8 @@ class Fetches:
         feed.was_without_gradients = not has_gradients
         if (feed.validates or (validation.is_on and feed.was_without_gradients)) and not line.holds:
             steps.fed = feed
+            if validation.is_on:  # What the loop does with the model's outputs.
+                line.end_part(METRICS)
             validation.begin()
             return
         validation.leave()
@@ -118,5 +121,5 @@ class Fetches:
 
     def _resume(self, *outcome: object) -> None:
         if self._validation.is_on:
-            self._line.cut()
+            self._line.end_part(LOADER)
         self._steps.resume()

@@ -21,6 +21,7 @@ from cofcallbacks.adapters.loop.feeds import Feed, Feeds
 from cofcallbacks.adapters.loop.hooks import End
 from cofcallbacks.adapters.loop.models import Models
 from cofcallbacks.adapters.loop.targets import Event
+from cofcallbacks.counting.tensors import tensors_in
 from cofcallbacks.recording.recording import Recording
 from cofcallbacks.recording.start import Source, probes_of
 from cofcallbacks.schema import SPAN_PHASES
@@ -105,8 +106,10 @@ class Listener:
                 return adapter.call(args[0], args[1:], kwargs)
             case "fetch":
                 return adapter.fetches.fetch(self._feeds.of(args[0]))
-            case "backward" | "engine_backward":
-                return adapter.backward(event == "engine_backward" or private.is_training_backward(kwargs))
+            case "backward":
+                return adapter.backward(private.is_training_backward(kwargs), next(iter(tensors_in(args[:1])), None))
+            case "engine_backward":
+                return adapter.backward(True, args[1] if len(args) > 1 else kwargs.get("loss"))
             case "update":
                 adapter.update(args[0], _has_closure(args, kwargs))
             case "clip":

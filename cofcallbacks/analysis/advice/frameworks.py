@@ -33,6 +33,7 @@ _TORCH = Framework(
     settings={
         "threads": "torch.set_num_threads",
         "detect_anomaly": "torch.autograd.set_detect_anomaly",
+        "gc_freeze": "gc.freeze",
         "flush_denormal": "torch.set_flush_denormal",
         "tf32": "torch.set_float32_matmul_precision",
         "precision": "torch.autocast",
@@ -84,7 +85,6 @@ _TRAINER = _TORCH.but(
         "accumulating": "{accumulation}",
     },
     sentences={
-        Remedy.SPLIT_OTHER: 'Find the slow one with `with coftimer("name"):`.',
         Remedy.CHECK_RANKS_OWN_CODE: "Look for logging or a callback that runs on that rank alone.",
         Note.NO_STEP: "The trainer made no update, so there was none to time.",
         Note.NO_COPY: "the trainer made no copy of its own; a copy inside the loader counts as data",
@@ -146,10 +146,7 @@ _TRANSFORMERS = _TRAINER.but(
         ),
         Remedy.SAVE_LESS: "Save less often with {save_schedule}, or save less with `save_only_model`.",
         Remedy.SAVE_FEWER_STEPS: "Save less often with {save_steps}, or save less with `save_only_model`.",
-        Remedy.PAD_LESS: (
-            "Pad in the collator, not to max_length, and group batches by length, "
-            "or pack with DataCollatorWithFlattening."
-        ),
+        Remedy.PAD_LESS: "Pad in the collator, not to max_length, and group batches by length.",
         MemoryRemedy.SMALLER_EVALUATION: (
             "Lower per_device_eval_batch_size, or set eval_accumulation_steps so that predictions leave the device."
         ),

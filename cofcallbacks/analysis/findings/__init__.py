@@ -7,9 +7,21 @@ import numpy as np
 
 from cofcallbacks.analysis.advice.on_time import Evidence, Remedy
 from cofcallbacks.analysis.advice.voice import Voice
-from cofcallbacks.analysis.findings import device, machine, memory, ranks, settings, steps, waits
+from cofcallbacks.analysis.findings import (
+    code,
+    device,
+    loading,
+    machine,
+    memory,
+    ranks,
+    settings,
+    slowdown,
+    startup,
+    steps,
+    waits,
+)
 from cofcallbacks.analysis.findings.case import Case, Finding, Rule
-from cofcallbacks.analysis.findings.folding import fold, speedup
+from cofcallbacks.analysis.findings.folding import fold, speedup, whole_s
 from cofcallbacks.analysis.rows import Rows
 from cofcallbacks.analysis.summary_types import Summary, WordedFinding
 from cofcallbacks.schema import DATA, OTHER
@@ -18,12 +30,15 @@ _RULES: tuple[Rule, ...] = (
     *memory.RULES,
     *settings.RULES,
     *machine.RULES,
-    waits.slow_input,
+    steps.diverged,
+    startup.slow_start,
+    loading.slow_input,
     waits.slow_validation,
     waits.slow_checkpoint,
-    waits.slow_other,
+    waits.slow_generation,
+    code.busy_code,
     steps.stall,
-    steps.slowdown,
+    slowdown.slowdown,
     steps.padding,
     ranks.straggler,
     ranks.communication,
@@ -34,7 +49,7 @@ _RULES: tuple[Rule, ...] = (
 
 def _with_hidden_loading(finding: Finding) -> Finding:
     """Where the wait for data was not seen, it may be all that a finding about `other` has found."""
-    if OTHER not in (finding.kind, finding.figures.get("phase")):
+    if OTHER not in (finding.kind, finding.figures.get("phase")) or finding.where:
         return finding
     evidence, remedies = [*finding.evidence, Evidence.LOADING_IN_OTHER], [*finding.remedies, Remedy.MARK_LOADING]
     return finding._replace(evidence=evidence, remedies=remedies)
@@ -52,7 +67,7 @@ def _worded(case: Case, finding: Finding, voice: Voice) -> WordedFinding:
     return {
         "kind": finding.kind,
         "rank": finding.rank,
-        "speedup": None if lost_s is None else float(speedup(case.wall_s, lost_s)),
+        "speedup": None if lost_s is None else float(speedup(whole_s(case, finding), lost_s)),
         "steady_speedup": None if steady_lost_s is None else float(speedup(case.running_s, steady_lost_s)),
         "evidence": voice.say(finding.evidence, finding.figures),
         "advice": voice.say(finding.remedies, finding.figures),

@@ -9,10 +9,13 @@ import pandas as pd
 
 from cofcallbacks.analysis.advice.sentences import Sentence
 from cofcallbacks.analysis.advice.voice import Quoted
+from cofcallbacks.analysis.findings.blame import Code
 from cofcallbacks.analysis.generation import generates
+from cofcallbacks.analysis.inside import LAUNCH, WARM_UP
 from cofcallbacks.analysis.rows import Rows
 from cofcallbacks.analysis.summary_types import Place, Summary
 from cofcallbacks.schema import OTHER, STARTUP
+from cofcallbacks.schema.code import MAIN
 from cofcallbacks.schema.status import Setting
 
 # Nobody should change their code for less. This floor is what keeps a tiny run free of findings.
@@ -21,6 +24,10 @@ LOST_LEAST_S = 0.5
 _STALL_FACTOR = 3
 _STALL_LEAST_S = 0.1
 _FEW = 0.1
+_PLATEAU_STEPS_LEAST = 10
+
+
+Figures = dict[str, float | str | None]
 
 
 class Change(NamedTuple):
@@ -54,6 +61,7 @@ class Case:
         self.rows = rows
         self.summary = summary
         self.setting = setting
+        self.code = Code(rows)
         self.generates = bool(generates(rows.steps).any())
         self.wall_s = summary["wall_s"] or 0.0
         # On an accelerator that we have no clock for, the host's phases say little about where the time goes.
@@ -61,15 +69,22 @@ class Case:
 
     @cached_property
     def warm_up_s(self) -> float:
-        """What the first steps took beyond as many usual ones."""
-        early = self.steps[self.steps["warm_up"]]
-        excess_s = self.excess_s(early).fillna(0).groupby(early["rank"]).sum().mean()
-        return float(np.nan_to_num(max(excess_s, 0.0)))
+        """What the first steps took beyond as many usual ones, and any run would."""
+        return max(0.0, sum(self.summary["inside_s"].get(WARM_UP, {}).values()) - self.recompiling_early_s)
+
+    @cached_property
+    def recompiling_early_s(self) -> float:
+        return float(self.excess_s(self.stalls[self.stalls["warm_up"]]).sum())
 
     @cached_property
     def running_s(self) -> float:
         """The wall time without start-up and warm-up. A long run is nothing else, so shares are judged against it."""
         return max(self.wall_s - (self.summary["time_s"][STARTUP] or 0.0) - self.warm_up_s, self.wall_s / 1000)
+
+    @property
+    def trained_s(self) -> float:
+        """The wall time from the trainer's or the loop's start. Before it lie mostly imports, which few runs record."""
+        return max(self.wall_s - self.summary["inside_s"].get(STARTUP, {}).get(LAUNCH, 0.0), self.running_s)
 
     def share(self, lost_s: float) -> float:
         """Ranks differ a little in their steps and their wall time, which must not add up to more than the run."""
@@ -105,9 +120,12 @@ class Case:
     @cached_property
     def _typical_s(self) -> "pd.Series[float]":
         """For each step, what one like it takes. A step that generates for the next few is no stall among those."""
-        times_s, kinds = self.steps["step_s"], generates(self.steps)
-        with_s, without_s = (times_s[self._settled & like].median() for like in (kinds, ~kinds))
-        return pd.Series(np.where(kinds, with_s, without_s), index=self.steps.index)
+        times_s, kinds, plain = self.steps["step_s"], generates(self.steps), self._settled & ~self.steps["compiled"]
+        with_s, without_s = (times_s[plain & like].median() for like in (kinds, ~kinds))
+        work = next((self.steps[count] for count in ("padded_tokens", "elements") if self.steps[count].any()), None)
+        # A long batch is no stall, and attention grows with the square of its length.
+        longer = 1.0 if work is None else (work / work.median()).fillna(1).clip(lower=1) ** 2
+        return pd.Series(np.where(kinds, with_s, without_s), index=self.steps.index) * longer
 
     def excess_s(self, steps: pd.DataFrame) -> "pd.Series[float]":
         """Not a column, since a phase of the user's may have any column's name."""
@@ -117,9 +135,14 @@ class Case:
     def stalls(self) -> pd.DataFrame:
         """The slowest rank's row of each step that is far slower than the rest."""
         steps, typical_s = self.steps, self._typical_s
-        slow = steps[
-            self._settled & (steps["step_s"] > np.maximum(_STALL_FACTOR * typical_s, typical_s + _STALL_LEAST_S))
-        ]
+        # One recompile in the first steps is how dynamo learns which sizes vary.
+        recompiled = self.rows.table("recompiles")["step"].unique()
+        is_judged = self._settled | (steps["step"].isin(recompiled) & (len(recompiled) > 1))
+        is_slow = steps["step_s"] > np.maximum(_STALL_FACTOR * typical_s, typical_s + _STALL_LEAST_S)
+        # Steps that stay slow to the end are a slowdown.
+        last_quick = steps.loc[~is_slow | steps["compiled"], "step"].max()
+        is_plateau = (steps["step"] > last_quick) & (steps["step"].max() - last_quick >= _PLATEAU_STEPS_LEAST)
+        slow = steps[is_judged & is_slow & ~is_plateau]
         slow = slow[~self._waited_for_us(slow)]
         # The ranks that waited are as slow as the one that stalled, but they spent the time in backward.
         working_s = slow["step_s"] - slow["backward_s"].fillna(0)
@@ -134,6 +157,26 @@ class Case:
         """The steady steps without the stalls."""
         steady = self.steps.iloc[: len(self.rows.steady)]
         return steady[~steady["step"].isin(self.stalls["step"])] if len(self.stalls) else steady
+
+    def usual_stacks(self, phase: str, process: str = MAIN, rank: int | None = None) -> pd.DataFrame:
+        """Without those of the first step alone, or of a stall, which are sampled far more than the rest."""
+        stacks = self.code.in_phase(phase, process, rank)
+        apart = [self.steps["step"].min(), *self.stalls["step"]]
+        is_apart = (stacks["step"] == stacks["last_step"]) & stacks["step"].isin(apart)
+        return stacks[~is_apart] if phase in self.rows.step_phases else stacks
+
+    def grown_phase(self, slow: pd.DataFrame, usual: pd.DataFrame) -> str:
+        # A phase counts as 0 in the steps that lack it.
+        growth_s = {
+            phase: slow[f"{phase}_s"].fillna(0).mean() - np.nan_to_num(usual[f"{phase}_s"].fillna(0).median())
+            for phase in self.rows.phases_in(slow)
+        }
+        return max(growth_s, key=lambda phase: growth_s[phase], default=OTHER)
+
+    def phase_s(self, phase: str) -> float:
+        """In usual steps and outside them, without our own cost."""
+        in_steps_s = self.over_the_run_s(phase) if phase in self.rows.step_phases else 0.0
+        return in_steps_s + self.outside_steps(phase, "total_s")
 
     def over_the_run_s(self, *phases: str) -> float:
         """What the phases cost in all, had every step been a usual one, and never more than they really did."""

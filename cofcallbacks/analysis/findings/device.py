@@ -25,7 +25,7 @@ def launch_bound(case: Case) -> Finding | None:
         if not (lag_s < 0.0005 and lag_s < 0.05 * phase_s):
             return None
         figures |= {f"lag_{phase}_s": lag_s, f"{phase}_s": phase_s}
-    if case.over_the_run_s(FORWARD, BACKWARD) < max(LOST_LEAST_S, 0.3 * case.wall_s):
+    if case.over_the_run_s(FORWARD, BACKWARD) < max(LOST_LEAST_S, 0.3 * case.running_s):
         return None
     # Events cannot see the gaps between kernels, so how much there is to gain is unknown.
     return Finding("launch_bound", [Evidence.EMPTY_QUEUE], [Remedy.FEED_THE_GPU], figures, as_bad_as=1.3)

@@ -3,26 +3,35 @@
 from cofcallbacks.analysis.findings.case import Case, Finding
 
 GAIN_LEAST = 1.05
+# They say more of a line or an owner than that it is slow.
+_TELLING = ("memory_leak", "slowdown", "straggler", "stall")
 
 
 def speedup(total_s: float, lost_s: float) -> float:
     return round(total_s / max(total_s - lost_s, total_s / 1000), 2)
 
 
+def whole_s(case: Case, finding: Finding) -> float:
+    """The time that `speedup` is of. A line at start-up may lie before the trainer."""
+    return case.wall_s if finding.kind == "startup" and finding.where else case.trained_s
+
+
 def _badness(case: Case, finding: Finding) -> float:
     if finding.lost_s is None:
         return finding.as_bad_as
-    return speedup(case.wall_s if finding.kind == "startup" else case.running_s, finding.lost_s)
-
-
-def _explains(cause: Finding, symptom: Finding) -> bool:
-    return symptom.kind in cause.explains or f"{symptom.kind}.{symptom.figures.get('phase')}" in cause.explains
+    return speedup(whole_s(case, finding) if finding.kind == "startup" else case.running_s, finding.lost_s)
 
 
 def _marks(finding: Finding) -> set[tuple[str, int] | str | None]:
     """Two findings that share one of these have the same cause."""
     lines = [(place["file"], place["line"]) for place in finding.where[:1]]
     return {*lines, finding.owner, finding.change and finding.change.setting} - {None}
+
+
+def _explains(cause: Finding, symptom: Finding) -> bool:
+    if cause.kind in _TELLING and symptom.kind in ("hot_spot", "other") and _marks(cause) & _marks(symptom):
+        return True
+    return symptom.kind in cause.explains or f"{symptom.kind}.{symptom.figures.get('phase')}" in cause.explains
 
 
 def fold(case: Case, found: list[Finding]) -> list[Finding]:

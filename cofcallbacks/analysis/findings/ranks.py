@@ -3,9 +3,12 @@
 import pandas as pd
 
 from cofcallbacks.analysis.advice.on_time import Evidence, Remedy
-from cofcallbacks.analysis.advice.voice import Quoted
+from cofcallbacks.analysis.findings.blame import blame
 from cofcallbacks.analysis.findings.case import LOST_LEAST_S, Case, Finding
+from cofcallbacks.analysis.findings.code import is_chore
+from cofcallbacks.analysis.findings.loading import lines_of_loading
 from cofcallbacks.schema import BACKWARD, DATA, FORWARD, H2D, OPTIMIZER, OTHER, STEP_PHASES
+from cofcallbacks.schema.code import MAIN, WORKER
 
 # Ranks leave backward together. A delay comes before the wait that it causes, so the first phase in this order in
 # which a rank stands out names the culprit. Backward itself holds the waiting, and so proves nothing.
@@ -16,6 +19,23 @@ _REMEDIES = {DATA: Remedy.CHECK_RANKS_DATA, OTHER: Remedy.CHECK_RANKS_OWN_CODE}
 def _outlier(times_s: "pd.Series[float]") -> tuple[int, float]:
     rank = int(times_s.index[int(times_s.argmax())])
     return rank, float(times_s[rank] - times_s.drop(rank).median())
+
+
+def _late(case: Case, found: Finding, phase: str) -> Finding:
+    main, workers = (case.usual_stacks(phase, process, found.rank) for process in (MAIN, WORKER))
+    lines = lines_of_loading(main, workers) if phase == DATA else blame(main[is_chore(main)], among=main)
+    hook = case.code.hook_behind(phase, found.lost_s or 0.0)
+    owner = hook.owner if hook and hook.rank == found.rank else None
+    evidence = [Evidence.LATE_AT_COLLECTIVES if phase == BACKWARD else Evidence.LATE_IN_PHASE]
+    remedy = _REMEDIES.get(phase, Remedy.CHECK_RANKS_DEVICE if phase in STEP_PHASES else Remedy.CHECK_RANKS_PHASE)
+    return found._replace(
+        evidence=[*evidence, *([Evidence.IN_HOOK] if owner else []), *lines.evidence],
+        remedies=[remedy],
+        figures={**found.figures, **lines.figures, **({"owner": owner} if owner else {})},
+        where=lines.where,
+        owner=owner,
+        explains=("communication", f"input.{phase}", f"other.{phase}"),
+    )
 
 
 def straggler(case: Case) -> Finding | None:
@@ -36,12 +56,10 @@ def straggler(case: Case) -> Finding | None:
         suspects.append((BACKWARD, *_outlier(-in_collectives_s)))
     for phase, rank, delay_s in suspects:
         lost_s = delay_s * case.summary["steps"]
-        if delay_s >= 0.005 and delay_s >= 0.15 * step_s and lost_s >= LOST_LEAST_S / 2:
-            evidence = [Evidence.LATE_AT_COLLECTIVES if phase == BACKWARD else Evidence.LATE_IN_PHASE]
-            remedy = _REMEDIES.get(phase, Remedy.CHECK_RANKS_PHASE if phase in further else Remedy.CHECK_RANKS_DEVICE)
-            figures: Quoted = {"rank": rank, "phase": phase, "delay_s": delay_s, "share": min(1.0, delay_s / step_s)}
-            symptoms = ("communication", *{DATA: ["input"], OTHER: [OTHER]}.get(phase, []))
-            return Finding("straggler", evidence, [remedy], figures, lost_s, rank, explains=symptoms)
+        # A few milliseconds differ between healthy ranks, so they must add up to more.
+        if delay_s >= 0.15 * step_s and lost_s >= (LOST_LEAST_S / 2 if delay_s >= 0.005 else 4 * LOST_LEAST_S):
+            figures = {"rank": rank, "phase": phase, "delay_s": delay_s, "share": min(1.0, delay_s / step_s)}
+            return _late(case, Finding("straggler", [], [], figures, lost_s, rank), phase)
     return None
 
 

@@ -1,82 +1,93 @@
-"""Steps that take longer than they should: a few of them, more and more, or all for their padding."""
+"""Steps that go wrong: a few take far longer, all carry padding, or the loss is no longer finite."""
 
-import numpy as np
+import math
+
 import pandas as pd
 
 from cofcallbacks.analysis.advice.on_time import Evidence, Remedy
-from cofcallbacks.analysis.advice.voice import Quoted
-from cofcallbacks.analysis.findings.case import LOST_LEAST_S, Case, Finding
-from cofcallbacks.schema import BACKWARD, DATA, FORWARD, FORWARD_BACKWARD, OTHER
+from cofcallbacks.analysis.findings.blame import blame
+from cofcallbacks.analysis.findings.case import LOST_LEAST_S, Case, Change, Figures, Finding
+from cofcallbacks.analysis.findings.code import remedy_for
+from cofcallbacks.analysis.findings.loading import lasting_workers, lines_of_loading
+from cofcallbacks.analysis.summary_types import Place
+from cofcallbacks.schema import BACKWARD, DATA, FORWARD, FORWARD_BACKWARD, LOSS_CHECK_STEPS, OTHER
+from cofcallbacks.schema.code import MAIN, WORKER
 
 
-def _grown_phase(case: Case, slow: pd.DataFrame, usual: pd.DataFrame) -> str:
-    # A phase counts as 0 in the steps that lack it.
-    growth_s = {
-        phase: slow[f"{phase}_s"].fillna(0).mean() - np.nan_to_num(usual[f"{phase}_s"].fillna(0).median())
-        for phase in case.rows.phases_in(slow)
-    }
-    return max(growth_s, key=lambda phase: growth_s[phase], default=OTHER)
+def _as_recompiles(case: Case, found: Finding) -> Finding:
+    recompiles = case.rows.table("recompiles")
+    if recompiles.empty:
+        return found._replace(evidence=[Evidence.STALLS_IN_RECOMPILE], remedies=[Remedy.FIND_RECOMPILES])
+    place = ["file", "line", "function"]
+    file, line, function, times = (
+        recompiles.groupby(place).size().reset_index(name="times").nlargest(1, "times").iloc[0]
+    )
+    reason = recompiles.loc[(recompiles["file"] == file) & (recompiles["line"] == line), "reason"].iloc[-1]
+    return found._replace(
+        evidence=[Evidence.STALLS_IN_RECOMPILE, Evidence.DYNAMOS_REASON],
+        remedies=[Remedy.FIXED_SHAPES if "size mismatch" in reason or "stride" in reason else Remedy.FIXED_VALUES],
+        figures={**found.figures, "function": function, "reason": reason, "recompiles": times},
+        where=[Place(file=file, line=int(line), function=function, share=round(times / len(recompiles), 3))],
+    )
 
 
-def _stall_cause(stalls: pd.DataFrame, excess_s: "pd.Series[float]", phase: str) -> tuple[Evidence, Remedy]:
-    half_s = excess_s.sum() / 2
-    if stalls["gc_s"].sum() > half_s:
-        return Evidence.STALLS_IN_GC, Remedy.FREEZE_GC
-    if excess_s[stalls["compiled"]].sum() > half_s:
-        return Evidence.STALLS_IN_RECOMPILE, Remedy.FIXED_SHAPES
-    if phase == DATA and excess_s[stalls["epoch_start"]].sum() > half_s:
-        return Evidence.STALLS_IN_RESTART, Remedy.LASTING_WORKERS
-    return Evidence.STALLS_IN_PHASE, Remedy.LOOK_AT_STEPS
+def _with_cause(case: Case, found: Finding, stalls: pd.DataFrame, phase: str) -> Finding:
+    excess_s, lost_s = case.excess_s(stalls), found.lost_s or 0.0
+    if excess_s[stalls["compiled"]].sum() > lost_s / 2:
+        return _as_recompiles(case, found)
+    main, workers = (case.code.in_phase(phase, process) for process in (MAIN, WORKER))
+    main, workers = (
+        each[each["step"].isin(stalls["step"]) & (each["step"] == each["last_step"])] for each in (main, workers)
+    )
+    lines = lines_of_loading(main, workers) if phase == DATA else blame(main)
+    if stalls["gc_s"].sum() > lost_s / 2 and lines.call != "gc.collect":
+        change = Change("gc_freeze", True)
+        return found._replace(evidence=[Evidence.STALLS_IN_GC], remedies=[Remedy.FREEZE_GC], change=change)
+    is_restart = phase == DATA and excess_s[stalls["epoch_start"]].sum() > lost_s / 2
+    if is_restart and (lasting := lasting_workers(case)):
+        lost_s += case.outside_steps(DATA, "total_s") + case.outside_steps(OTHER, "total_s")  # The workers' ends.
+        return found._replace(
+            evidence=[Evidence.STALLS_IN_RESTART], remedies=[Remedy.LASTING_WORKERS], lost_s=lost_s, change=lasting
+        )
+    hook = case.code.hook_behind(phase, lost_s)
+    evidence = [Evidence.STALLS_IN_RESTART if is_restart else Evidence.STALLS_IN_PHASE]
+    evidence += [*([Evidence.IN_HOOK] if hook else []), *lines.evidence]
+    if is_restart:
+        remedies = [Remedy.LONGER_EPOCHS]
+    elif lines.where or hook:
+        remedies = [remedy_for(lines) if lines.where else Remedy.CHEAPER_HOOK]
+    else:
+        remedies = [Remedy.LOOK_AT_STEPS, *([Remedy.SAMPLE_STACKS] if case.code.stacks.empty else [])]
+    figures = {**found.figures, **lines.figures, **({"owner": hook.owner} if hook else {})}
+    return found._replace(
+        evidence=evidence, remedies=remedies, figures=figures, where=lines.where, owner=hook and hook.owner
+    )
 
 
 def stall(case: Case) -> Finding | None:
     stalls = case.stalls
     excess_s = case.excess_s(stalls)
-    lost_s = excess_s.sum()
-    if lost_s < LOST_LEAST_S or lost_s < 0.05 * case.wall_s:
+    if (lost_s := excess_s.sum()) < LOST_LEAST_S:
         return None
     worst = stalls.loc[excess_s.sort_values().index].iloc[-1]
-    phase = _grown_phase(case, stalls, case.usual)
-    evidence, remedy = _stall_cause(stalls, excess_s, phase)
-    figures: Quoted = {
-        "stalls": len(stalls),
-        "steps": case.summary["steps"],
-        "lost_s": lost_s,
-        "phase": phase,
-        "step": int(worst["step"]),
-        "step_s": worst["step_s"],
-        "usual_s": worst["step_s"] - excess_s.max(),
-    }
-    return Finding("stall", [evidence], [remedy], figures, lost_s)
+    phase = case.grown_phase(stalls, case.usual)
+    figures: Figures = {"stalls": len(stalls), "steps": case.summary["steps"], "lost_s": lost_s, "phase": phase}
+    figures |= {"step": int(worst["step"]), "step_s": worst["step_s"], "usual_s": worst["step_s"] - excess_s.max()}
+    return _with_cause(case, Finding("stall", [], [], figures, lost_s), stalls, phase)
 
 
-def slowdown(case: Case) -> Finding | None:
-    times = [f"{phase}_s" for phase in ("step", *case.rows.step_phases)]
-    by_step = case.usual.groupby("step")[["generated_tokens", "padded_tokens", "samples", *times]].mean()
-    if len(by_step) < 40:
+def diverged(case: Case) -> Finding | None:
+    """A loss that recovers, as under a gradient scaler, has not diverged."""
+    steps = case.rows.steps
+    if not steps["non_finite"].any():
         return None
-    # Per unit of work, so that a curriculum of longer and longer batches is no slowdown.
-    counts = (by_step[count] for count in ("padded_tokens", "samples") if (by_step[count] > 0).mean() >= 0.5)
-    work = next(counts, pd.Series(1.0, index=by_step.index))
-    steps: float = case.summary["steps"]
-    if (generated := by_step["generated_tokens"] > 0).any():
-        # A policy's answers grow as it learns. Only the steps that generate say how long they are.
-        work, steps = by_step["generated_tokens"], steps * generated.mean()
-    by_step, work = by_step[work > 0], work[work > 0]
-    if len(by_step) < 20:
+    checked = steps[steps["step"] % LOSS_CHECK_STEPS == 0] if case.rows.on_device else steps
+    is_bad = checked.groupby("step")["non_finite"].any()
+    if is_bad.empty or not is_bad.iloc[-1]:
         return None
-    times_s = (by_step["step_s"] / work * work.mean()).to_numpy()
-    fifths_s = [float(np.median(fifth)) for fifth in np.array_split(times_s, 5)]
-    plain_s = [float(np.median(fifth)) for fifth in np.array_split(by_step["step_s"].to_numpy(), 5)]
-    first_s, last_s = fifths_s[0], fifths_s[-1]
-    lost_s = (float(np.mean(fifths_s)) - first_s) * steps
-    steadily = (np.diff(fifths_s) > 0.05 * (last_s - first_s)).all() and plain_s[-1] >= 1.3 * plain_s[0]
-    if not (steadily and last_s >= 1.3 * first_s and last_s - first_s >= 0.002 and lost_s >= LOST_LEAST_S):
-        return None
-    fifth = len(by_step) // 5
-    phase = _grown_phase(case, by_step.tail(fifth), by_step.head(fifth))
-    figures: Quoted = {"first_s": first_s, "last_s": last_s, "phase": phase}
-    return Finding("slowdown", [Evidence.STEP_GREW], [Remedy.LOOK_FOR_GROWTH], figures, lost_s)
+    since = is_bad[is_bad.index > max(is_bad.index[~is_bad], default=-1)].index[0]
+    figures = {"step": int(since), "steps": int(steps["step"].max() - since + 1)}
+    return Finding("diverged", [Evidence.DIVERGED], [Remedy.FIND_THE_NAN], figures, as_bad_as=math.inf)
 
 
 def padding(case: Case) -> Finding | None:
@@ -89,4 +100,9 @@ def padding(case: Case) -> Finding | None:
     if not (share >= 0.3 and lost_s >= LOST_LEAST_S):
         return None
     figures = {"share": share, "padding_tokens": padded - tokens, "padded_tokens": padded}
-    return Finding("padding", [Evidence.PADDING], [Remedy.PAD_LESS], figures, lost_s)
+    # Only that attention keeps the sequences of a flattened batch apart.
+    can_pack = "flash_attention" in str(case.setting("attn_implementation")) and "CausalLM" in str(
+        case.setting("model")
+    )
+    remedies = [Remedy.PAD_LESS, *([Remedy.FLATTEN] if can_pack else [])]
+    return Finding("padding", [Evidence.PADDING], remedies, figures, lost_s)

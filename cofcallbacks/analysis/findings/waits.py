@@ -1,30 +1,15 @@
-"""Time in which nothing trains: waiting for data, validating, saving."""
+"""Time in which nothing trains: validating, saving, generating."""
 
 from cofcallbacks.analysis.advice.on_time import Evidence, Remedy
 from cofcallbacks.analysis.advice.voice import Quoted
-from cofcallbacks.analysis.findings.case import LOST_LEAST_S, Case, Finding
-from cofcallbacks.schema import CHECKPOINT, DATA, OTHER, VALIDATION
+from cofcallbacks.analysis.findings.blame import Blame, blame
+from cofcallbacks.analysis.findings.case import LOST_LEAST_S, Case, Change, Finding
+from cofcallbacks.analysis.findings.code import is_chore
+from cofcallbacks.analysis.findings.loading import lines_of_loading
+from cofcallbacks.schema import CHECKPOINT, GENERATION, LOADER, METRICS, MODEL, OUTPUTS, VALIDATION
+from cofcallbacks.schema.code import WORKER
 
-
-def _input_remedy(case: Case) -> list[Remedy]:
-    workers, usual = case.setting("num_workers"), case.usual
-    at_restarts = usual.loc[usual["epoch_start"], "data_s"].sum() / usual["data_s"].sum()
-    if workers and at_restarts > 0.8 and not case.setting("persistent_workers"):
-        return [Remedy.LASTING_WORKERS]
-    remedy = Remedy.FIRST_WORKERS if workers == 0 else Remedy.MORE_WORKERS if workers else Remedy.USE_WORKERS
-    return [remedy, Remedy.SHARD_BY_WORKER] if case.setting("iterable_dataset") else [remedy]
-
-
-def slow_input(case: Case) -> Finding | None:
-    usual = case.usual
-    if usual.empty or not case.phases_are_true:
-        return None
-    wait_s, step_s, lost_s = usual["data_s"].fillna(0).mean(), usual["step_s"].mean(), case.over_the_run_s(DATA)
-    if not (wait_s >= 0.002 and wait_s >= 0.15 * step_s and lost_s >= LOST_LEAST_S / 2):
-        return None
-    figures = {"wait_s": wait_s, "step_s": step_s, "share": wait_s / step_s}
-    figures |= {"workers": case.setting("num_workers"), "cpus": case.summary["environment"].get("usable_cpus")}
-    return Finding("input", [Evidence.DATA_WAIT], _input_remedy(case), figures, lost_s)
+_PART_LEAST = 0.4
 
 
 def _compiling_s(case: Case, phase: str) -> float:
@@ -49,21 +34,57 @@ def _awaited_rank(case: Case, phase: str) -> int | None:
 def _large_share(case: Case, phase: str, share_least: float, remedy: Remedy) -> Finding | None:
     # From the summary, which has the span too that a running or killed rank is in.
     lost_s = (case.summary["time_s"][phase] or 0.0) - case.outside_steps(phase, "own_s") - _compiling_s(case, phase)
-    if phase in case.rows.unseen or lost_s < LOST_LEAST_S or lost_s < share_least * case.wall_s:
+    if phase in case.rows.unseen or lost_s < LOST_LEAST_S or lost_s < share_least * case.running_s:
         return None
     steps = case.summary["steps"]
     times = min(int(case.outside_steps(phase, "times")), steps)
     evidence = Evidence.PHASE_TOOK_AT_STEPS if times else Evidence.PHASE_TOOK
-    figures: Quoted = {"phase": phase, "lost_s": lost_s, "share": case.share(lost_s), "times": times, "steps": steps}
+    figures: Quoted = {
+        "phase": phase,
+        "lost_s": lost_s,
+        "share": min(1.0, lost_s / case.running_s),
+        "times": times,
+        "steps": steps,
+    }
     if (rank := _awaited_rank(case, phase)) is None:
         return Finding(phase, [evidence], [remedy], figures, lost_s)
     remedies = [remedy, Remedy.SHARE_VALIDATION] if phase == VALIDATION else [remedy]
     return Finding(phase, [evidence, Evidence.OTHERS_WAIT], remedies, {**figures, "rank": rank}, lost_s, rank)
 
 
+def _inside_validation(case: Case, found: Finding) -> Finding:
+    """Where something other than the model takes much of it, that is the cause."""
+    parts_s, stacks = case.summary["inside_s"].get(VALIDATION, {}), case.code.in_phase(VALIDATION)
+    loader_s, model_s, outputs_s, metrics_s = (parts_s.get(part, 0.0) for part in (LOADER, MODEL, OUTPUTS, METRICS))
+    least_s, chores = _PART_LEAST * (found.lost_s or 0.0), blame(stacks[is_chore(stacks)], among=stacks)
+    keeps_logits = case.setting("compute_metrics") and case.setting("preprocess_logits_for_metrics") is False
+    lines, change = Blame(), None
+    if keeps_logits and outputs_s >= max(least_s / 2, metrics_s):
+        remedy, change = Remedy.REDUCE_LOGITS, Change("preprocess_logits_for_metrics", "argmax", False)
+    elif loader_s >= max(least_s, metrics_s):
+        workers = case.code.in_phase(VALIDATION, WORKER)
+        remedy, lines = Remedy.QUICKER_VALIDATION_LOADER, lines_of_loading(stacks, workers)
+    elif metrics_s >= least_s:
+        remedy, lines = Remedy.CHEAPER_METRICS, chores if chores.share >= _PART_LEAST / 2 else Blame()
+    elif chores.share >= _PART_LEAST:
+        remedy, lines = Remedy.CHEAPER_LINE, chores
+    else:
+        remedy = None
+    told = [Evidence.VALIDATIONS_PARTS] if parts_s else []
+    figures = {"loader_s": loader_s, "model_s": model_s, "metrics_s": outputs_s + metrics_s} if parts_s else {}
+    return found._replace(
+        evidence=[*found.evidence, *told, *lines.evidence],
+        remedies=[remedy] if remedy else found.remedies,
+        figures={**found.figures, **figures, **lines.figures},
+        where=lines.where,
+        change=change,
+    )
+
+
 def slow_validation(case: Case) -> Finding | None:
     by_epoch = case.setting("validation_schedule") in (1.0, "epoch")
-    return _large_share(case, VALIDATION, 0.2, Remedy.VALIDATE_FEWER_EPOCHS if by_epoch else Remedy.VALIDATE_LESS)
+    found = _large_share(case, VALIDATION, 0.2, Remedy.VALIDATE_FEWER_EPOCHS if by_epoch else Remedy.VALIDATE_LESS)
+    return found and _inside_validation(case, found)
 
 
 def slow_checkpoint(case: Case) -> Finding | None:
@@ -71,12 +92,13 @@ def slow_checkpoint(case: Case) -> Finding | None:
     return _large_share(case, CHECKPOINT, 0.15, Remedy.SAVE_FEWER_STEPS if by_steps else Remedy.SAVE_LESS)
 
 
-def slow_other(case: Case) -> Finding | None:
-    between_s, within_s = case.outside_steps(OTHER, "total_s"), case.over_the_run_s(OTHER)
-    lost_s = between_s + within_s
-    # The floor for a step keeps out the framework's own bookkeeping, which is most of a tiny model's time.
-    if not case.phases_are_true or lost_s < max(2.0, 0.3 * case.wall_s, 0.02 * case.summary["steps"]):
+def slow_generation(case: Case) -> Finding | None:
+    lost_s = case.summary["time_s"].get(GENERATION) or 0.0
+    if lost_s < max(LOST_LEAST_S, 0.5 * case.running_s):
         return None
-    evidence = [Evidence.OTHER_IN_STEPS if within_s > between_s else Evidence.OTHER_BETWEEN_STEPS]
-    figures = {"lost_s": lost_s, "share": case.share(lost_s)}
-    return Finding(OTHER, evidence, [Remedy.SPLIT_OTHER], figures, lost_s)
+    rate = case.summary["generated_tokens_per_s"]
+    figures: Quoted = {"phase": GENERATION, "lost_s": lost_s, "share": min(1.0, lost_s / case.running_s), "rate": rate}
+    evidence = [Evidence.PHASE_TOOK, *([Evidence.GENERATING_RATE] if rate else [])]
+    remedies = [Remedy.GENERATE_FASTER, *([] if case.setting("use_vllm") else [Remedy.USE_AN_ENGINE])]
+    # The first step's generation is partly warm-up.
+    return Finding(GENERATION, evidence, remedies, figures, min(lost_s, case.phase_s(GENERATION)))

@@ -1,0 +1,81 @@
+"""Steps that wait for their batches."""
+
+import math
+
+import pandas as pd
+
+from cofcallbacks.analysis.advice.on_time import Evidence, Remedy
+from cofcallbacks.analysis.findings.blame import Blame, blame
+from cofcallbacks.analysis.findings.case import LOST_LEAST_S, Case, Change, Finding
+from cofcallbacks.schema import DATA, OTHER
+from cofcallbacks.schema.code import MAIN, WAIT, WORKER
+from cofcallbacks.schema.host import HostFacts
+
+# What torch's DataLoader itself takes for a batch, and for each sample, where they are ready in memory.
+_BATCH_S, _SAMPLE_S = 3e-4, 8e-6
+# Passing a batch from a worker costs about this, so a shorter wait gains nothing from one.
+_HANDOVER_S = 0.001
+_BUSY_LEAST = 0.3
+
+
+def lines_of_loading(main: pd.DataFrame, workers: pd.DataFrame) -> Blame:
+    """Where workers make the batches, the training process only waits."""
+    return blame(workers[workers["work"].fillna("") != WAIT]) if len(workers) else blame(main)
+
+
+def lasting_workers(case: Case) -> Change | None:
+    has_use = case.setting("num_workers") and not case.setting("persistent_workers")
+    return Change("persistent_workers", True, False) if has_use else None
+
+
+def _workers_most(case: Case, workers: int, loading_cpus: float) -> int | None:
+    """How many a rank has CPUs for, beside its own process. `loading_cpus`: what that now spends on loading."""
+    hosts = case.rows.facts(HostFacts)
+    first = next(iter(hosts.values()), HostFacts())
+    if not (usable := first.usable_cpus or case.summary["environment"].get("usable_cpus")):
+        return None
+    sharing = sum(host.name == first.name for host in hosts.values()) or case.rows.segment.ranks or 1
+    most = math.floor(usable / sharing) - 1
+    idle = case.rows.table("host")["idle_cpus"].dropna().astype(float)
+    return most if idle.empty else min(most, workers + round(idle.median() / sharing + loading_cpus))
+
+
+def _remedy(case: Case, wait_s: float, step_s: float) -> tuple[list[Remedy], Change | None]:
+    workers, usual = case.setting("num_workers"), case.usual
+    if not isinstance(workers, int):
+        return [Remedy.USE_WORKERS], None
+    at_restarts = usual.loc[usual["epoch_start"], "data_s"].sum() / usual["data_s"].sum()
+    if at_restarts > 0.5 and (change := lasting_workers(case)):
+        return [Remedy.LASTING_WORKERS], change
+    sampled = case.usual_stacks(DATA, WORKER)
+    busy_s = sampled.loc[sampled["work"].fillna("") != WAIT, "seconds"].sum()
+    if workers and sampled["samples"].sum() >= 50 and busy_s < _BUSY_LEAST * sampled["seconds"].sum():
+        return [Remedy.LIGHTER_HANDOVER], None
+    if wait_s < _HANDOVER_S:
+        return [Remedy.WHOLE_BATCHES], None
+    needed = math.ceil((workers * step_s or wait_s) / max(step_s - wait_s, step_s / 100))
+    most = _workers_most(case, workers, 0.0 if workers else wait_s / step_s)
+    if (proposed := min(needed, 4 if most is None else most)) <= workers:
+        return [Remedy.CHEAPER_SAMPLES], None
+    remedies = [Remedy.MORE_WORKERS if workers else Remedy.FIRST_WORKERS]
+    remedies += [Remedy.SHARD_BY_WORKER] if case.setting("iterable_dataset") else []
+    return remedies, Change("num_workers", proposed)
+
+
+def slow_input(case: Case) -> Finding | None:
+    usual = case.usual
+    if usual.empty or not case.phases_are_true:
+        return None
+    wait_s, step_s, lost_s = usual["data_s"].fillna(0).mean(), usual["step_s"].mean(), case.over_the_run_s(DATA)
+    torchs_s = (_BATCH_S * usual["micro_batches"].fillna(1) + _SAMPLE_S * usual["samples"].fillna(0)).mean()
+    if not ((wait_s - torchs_s >= 0.15 * step_s or wait_s >= 0.5 * step_s) and lost_s >= LOST_LEAST_S / 2):
+        return None
+    remedies, change = _remedy(case, wait_s, step_s)
+    if change and change.setting == "persistent_workers":  # Workers are also ended with each epoch.
+        lines, lost_s = Blame(), lost_s + case.outside_steps(DATA, "total_s") + case.outside_steps(OTHER, "total_s")
+    else:
+        lines = lines_of_loading(case.usual_stacks(DATA, MAIN), case.usual_stacks(DATA, WORKER))
+    figures = {"wait_s": wait_s, "step_s": step_s, "share": wait_s / step_s, "phase": DATA, **lines.figures}
+    figures |= {"workers": case.setting("num_workers"), "proposed": change and change.proposed}
+    evidence = [Evidence.DATA_WAIT, *lines.evidence]
+    return Finding("input", evidence, remedies, figures, lost_s, where=lines.where, change=change)

@@ -1,0 +1,67 @@
+"""CofStacks's part: starts and ends the thread that samples stacks."""
+
+import os
+import sys
+import threading
+
+import torch
+
+from cofcallbacks.errors import describe, log
+from cofcallbacks.probes.stack_rows import Sample, StackRows
+from cofcallbacks.probes.stack_sampler import NAME, Sampler
+from cofcallbacks.recording.probe import Probe
+from cofcallbacks.sampling import early, leave
+from cofcallbacks.sampling.places import Reader
+from cofcallbacks.schema import STARTUP
+from cofcallbacks.schema.code import MAIN
+
+# Where the training keeps every CPU busy, py-spy's time is taken from it.
+_RATE_HZ, _RATE_WITHOUT_A_SPARE_CPU_HZ = 200, 100
+_END_WAIT_S = 5.0
+
+
+class StackProbe(Probe):
+    name = NAME
+
+    def __init__(self) -> None:
+        self._thread: threading.Thread | None = None
+        self._stop, self._keeps = threading.Event(), threading.Event()
+        self._gave_leave = False
+
+    def start(self) -> None:
+        if not self.context.is_first_call:  # A script may predict for every sample.
+            return
+        job = self.context.job
+        # Under Lightning the module is the user's, and may be installed as a package.
+        own = [type(job.model()).__module__] if job.framework == "lightning" else []
+        rows = StackRows(self.context.out, Reader(own, on_device=job.device.kind != "cpu"))
+        busy_cpus = int(os.environ.get("LOCAL_WORLD_SIZE", job.ranks)) * torch.get_num_threads()
+        has_a_spare = job.device.kind != "cpu" or (sys.platform == "linux" and busy_cpus < len(os.sched_getaffinity(0)))
+        sampler = Sampler(self.context, rows, _RATE_HZ if has_a_spare else _RATE_WITHOUT_A_SPARE_CPU_HZ)
+        self._gave_leave = leave.give()
+        early.stop.set()
+        self._thread = threading.Thread(target=self._run, args=(sampler, rows), name="cof-stacks", daemon=True)
+        self._thread.start()
+
+    def finish(self, status: str) -> None:
+        self._keeps.set()
+        self.release()
+        early.seen.clear()
+
+    def release(self) -> None:
+        self._stop.set()
+        thread, self._thread = self._thread, None
+        if thread:
+            thread.join(_END_WAIT_S)
+        if self._gave_leave:
+            self._gave_leave = False
+            leave.take_back()
+
+    def _run(self, sampler: Sampler, rows: StackRows) -> None:
+        try:
+            before = list(early.seen.items())
+            rows.write(MAIN, (Sample(stack, time_s, STARTUP, 0) for stack, times_s in before for time_s in times_s))
+            sampler.run(self._stop, self._keeps)
+        except Exception as error:
+            self.context.out.lack(self.name, f"switched off after {describe(error)}")
+            log.warning("cofcallbacks: %s was switched off after %s. Training goes on.", self.name, describe(error))

@@ -1,0 +1,109 @@
+"""Reads a stack: the innermost line of the user's code, the library call beneath it, and what kind of work that is."""
+
+import functools
+import re
+import sys
+import sysconfig
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from cofcallbacks.sampling.frame import Frame, Stack
+from cofcallbacks.sampling.source import Line, lines_of
+from cofcallbacks.schema.code import IMPORT, LIBRARY, LOOP, MODEL, TRAINER, WAIT
+
+_OURS = "cofcallbacks"
+_STDLIB = sysconfig.get_path("stdlib") + "/"
+_INSTALLED = re.compile(r".*/(?:site|dist)-packages/")
+_GENERATED = re.compile(r"<(?!stdin|ipython)|.*/torchinductor_")
+# These are libraries wherever they lie, as in a checkout that is installed for editing.
+_FRAMEWORKS = (_OURS, "torch", "lightning", "pytorch_lightning", "transformers", "accelerate", "deepspeed", "trl")
+_TRAINERS = re.compile(r"(lightning\.pytorch|pytorch_lightning)\.(loops|trainer\.trainer)|transformers\.trainer$")
+_MODELS_WORK = re.compile(
+    r"(torch|einops|triton|accelerate|deepspeed|peft|lightning\.fabric|lightning_fabric|transformers\.(models|loss))\b"
+)
+_TORCHS_PASSES = re.compile(r"torch\.(nn\.modules\.module|autograd|optim|_dynamo|utils\.data)\b")
+_CHORES = re.compile(r"torchmetrics|torch\.(serialization|_tensor_str|profiler|utils\.tensorboard|\w+\.memory)\b")
+_PEERS = re.compile(r"torch\.distributed\.(distributed_c10d|c10d_logger)")
+# Reading a tensor waits for all that its device has queued.
+_WAITS = (".item", ".cpu", ".tolist", ".numpy", ".synchronize")
+_ARITHMETIC = ("torch.", "math.", "einops.")
+
+
+class Reading(NamedTuple):
+    stack: Stack
+    own: Frame | None
+    call: str | None
+    work: str | None
+
+
+@functools.lru_cache(maxsize=8192)
+def _library_module(file: str) -> str | None:
+    """None for a file that is in no library."""
+    if _GENERATED.match(file):
+        return file.removeprefix("<frozen ").removesuffix(">") if file.startswith("<frozen") else "torch._dynamo"
+    roots = [installed[0]] if (installed := _INSTALLED.match(file)) else [_STDLIB] if file.startswith(_STDLIB) else []
+    for name in _FRAMEWORKS:
+        if (origin := getattr(sys.modules.get(name), "__file__", None)) and Path(file).is_relative_to(
+            Path(origin).parent
+        ):
+            roots.append(f"{Path(origin).parents[1]}/")
+    return (
+        file.removeprefix(roots[0]).removesuffix(".py").removesuffix("/__init__").replace("/", ".") if roots else None
+    )
+
+
+class Reader:
+    def __init__(self, own_modules: Iterable[str] = (), on_device: bool = False) -> None:
+        """`own_modules`: their packages are the user's even where they are installed."""
+        spec = getattr(sys.modules.get("__main__"), "__spec__", None)
+        tops = {name.partition(".")[0] for name in (*own_modules, *([spec.name] if spec else []))}
+        self._own = tops - {*_FRAMEWORKS, *sys.stdlib_module_names, "pytest", "ipykernel_launcher"}
+        self._on_device = on_device
+
+    def module(self, file: str) -> str | None:
+        """None for the user's code."""
+        module = _library_module(file)
+        return None if module is None or module.partition(".")[0] in self._own else module
+
+    def read(self, stack: Stack) -> Reading:
+        modules = [self.module(frame.file) for frame in stack]
+        at = max((index for index, module in enumerate(modules) if module is None), default=-1)
+        beneath = [(str(module), frame) for module, frame in zip(modules[at + 1 :], stack[at + 1 :], strict=True)]
+        # An import's or a compiler's inner frames are countless, and tell the user nothing.
+        ends = (n for n, (module, _) in enumerate(beneath) if module.startswith(("importlib", "torch._dynamo.convert")))
+        beneath = beneath[: next(ends, len(beneath)) + 1]
+        stack, own = stack[: at + 1 + len(beneath)], stack[at] if at >= 0 else None
+        is_ours = bool(beneath) and beneath[-1][0].startswith(_OURS)
+        beneath = [(module, frame) for module, frame in beneath if not module.startswith(_OURS)]
+        line = lines_of(own.file).get(own.line, Line()) if own else Line()
+        call, work = _beneath(beneath) if beneath else self._in_the_line(line)
+        if is_ours:
+            work = TRAINER
+        return Reading(stack, own, call, LOOP if line.is_looped and work in (None, MODEL) else work)
+
+    def _in_the_line(self, line: Line) -> tuple[str | None, str | None]:
+        if self._on_device and (wait := next((call for call in line.calls if call.endswith(_WAITS)), None)):
+            return wait, WAIT
+        named = [call for call in line.calls if not call.startswith(".")]
+        # Of several, the stack does not say which one runs.
+        call = named[0] if len(set(named)) == 1 and not line.has_matmul else None
+        is_arithmetic = line.has_matmul or any(name.startswith(_ARITHMETIC) for name in named)
+        return call, LIBRARY if named and not is_arithmetic else None
+
+
+def _beneath(beneath: list[tuple[str, Frame]]) -> tuple[str, str]:
+    modules = [module for module, _ in beneath]
+    # A module's call and a decorator's wrapper say nothing. What they call does.
+    telling = (pair for pair in beneath if not pair[1].function.startswith(("_", "wrap", "decorate", "inner")))
+    module, frame = next(telling, beneath[0])
+    call = f"{module}.{frame.function}"
+    if modules[-1].startswith("importlib"):
+        return "import", IMPORT
+    if any(map(_TRAINERS.match, modules)):
+        return call, TRAINER
+    if any(map(_PEERS.match, modules)) or beneath[-1][1].function == "synchronize":
+        return call, WAIT
+    if any(map(_CHORES.match, modules)):
+        return call, LIBRARY
+    return call, MODEL if _MODELS_WORK.match(modules[0]) or any(map(_TORCHS_PASSES.match, modules)) else LIBRARY

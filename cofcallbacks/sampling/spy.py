@@ -1,0 +1,107 @@
+"""One run of py-spy, which reads a process's stacks from outside and never pauses it."""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import signal
+import sys
+import sysconfig
+import tempfile
+import time
+from typing import NamedTuple
+
+from cofcallbacks.errors import Unavailable
+from cofcallbacks.sampling.frame import Frame, Stack
+
+_STOP_WAIT_S = 1.0
+# It ends by itself after this long, should we be unable to end it.
+_LONGEST_S = 30
+_THREAD = re.compile(r"Thread (\d+)")
+_DENIED = "py-spy may not read this process. A container needs --cap-add SYS_PTRACE, and Yama's ptrace_scope under 2"
+
+
+class Sampled(NamedTuple):
+    # By the kernel's id of a thread. Where idle threads are sampled, their n-th stacks are of one moment.
+    threads: dict[int, list[Stack]]
+    duration_s: float
+
+
+def find_program() -> str:
+    if sys.platform != "linux":
+        raise Unavailable("stacks are sampled on Linux only")
+    folders = [sysconfig.get_path("scripts"), sysconfig.get_path("scripts", "posix_user"), os.environ.get("PATH", "")]
+    if program := shutil.which("py-spy", path=os.pathsep.join(folders)):
+        return program
+    raise Unavailable("py-spy was not found. Install it with: pip install py-spy")
+
+
+class Spy:
+    def __init__(self, program: str, pid: int, rate_hz: int, only_with_gil: bool = False) -> None:
+        self.target, self.rate_hz = pid, rate_hz
+        # Files without a name, and no pipe: a loader that forks meanwhile would keep a pipe open.
+        self._output, self._messages = (tempfile.TemporaryFile() for _ in range(2))  # noqa: SIM115
+        options = f"--pid {pid} --rate {rate_hz} --duration {_LONGEST_S} --format speedscope --output /proc/self/fd/3"
+        flags = f"--nonblocking --full-filenames {'--gil' if only_with_gil else '--idle'}"
+        files = [(self._messages.fileno(), 1), (self._messages.fileno(), 2), (self._output.fileno(), 3)]
+        self._started_s, self._ended_s, self._exit_code = time.perf_counter(), 0.0, 0
+        self._pid = os.posix_spawn(
+            program,
+            [program, "record", *options.split(), *flags.split()],
+            {},
+            file_actions=[(os.POSIX_SPAWN_DUP2, *pair) for pair in files],
+            setpgroup=0,  # Out of Ctrl-C's reach.
+            setsigmask=(),
+            setsigdef=(signal.SIGINT,),
+        )
+
+    def has_ended(self) -> bool:
+        if not self._ended_s:
+            try:
+                pid, status = os.waitpid(self._pid, os.WNOHANG)
+            except ChildProcessError:  # The script reaps all its children, or has SIGCHLD ignored.
+                pid, status = self._pid, 0
+            if pid:
+                self._ended_s, self._exit_code = time.perf_counter(), os.waitstatus_to_exitcode(status)
+        return bool(self._ended_s)
+
+    def stop(self, number: int = signal.SIGINT) -> None:
+        if not self.has_ended():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self._pid, number)
+
+    def result(self) -> Sampled:
+        """Ends it. One that was stopped before it had begun has no samples."""
+        stopped_s = self._ended_s or time.perf_counter()
+        self.stop()
+        while not self.has_ended():
+            time.sleep(0.002)
+            if time.perf_counter() > stopped_s + _STOP_WAIT_S:
+                self.stop(signal.SIGKILL)
+        with self._output, self._messages:
+            self._messages.seek(0)
+            messages, document = self._messages.read().decode(errors="replace"), self._output.read()
+        if self._exit_code > 0 and not document:
+            raise Unavailable(_reason(messages))
+        return Sampled(_threads(document) if self._exit_code == 0 and document else {}, stopped_s - self._started_s)
+
+
+def _reason(messages: str) -> str:
+    if re.search("permission denied|not permitted", messages, re.IGNORECASE):
+        return _DENIED
+    return f"py-spy failed: {' '.join(messages.split())[:200]}"
+
+
+def _threads(document: bytes) -> dict[int, list[Stack]]:
+    content = json.loads(document)
+    # From Python 3.11 on it gives qualified names.
+    frames = [
+        Frame(each["file"] or "", each["line"] or 0, each["name"].rpartition(".")[2])
+        for each in content["shared"]["frames"]
+    ]
+    return {
+        int(named[1]): [tuple(map(frames.__getitem__, sample)) for sample in profile["samples"]]
+        for profile in content["profiles"]
+        if (named := _THREAD.match(profile["name"]))
+    }
