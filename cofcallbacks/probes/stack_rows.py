@@ -1,15 +1,15 @@
 """Turns sampled stacks into the rows of `stacks` and `frames`."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from functools import cache
+from collections.abc import Hashable, Iterable, Mapping
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from cofcallbacks.masking import known_secrets, mask_text
 from cofcallbacks.recording.probe import Output
 from cofcallbacks.sampling.frame import Frame, Stack
 from cofcallbacks.sampling.places import Reader
-from cofcallbacks.schema.code import WAIT, WORKER, FrameRow, StackRow
+from cofcallbacks.schema.code import TRAINER, WAIT, WORKER, FrameRow, StackRow
 
 # Past this many, a new stack ends at its last known frame. The user's line is kept all the same.
 _FRAMES_MOST = 20_000
@@ -32,7 +32,7 @@ def in_a_worker(stack: Stack) -> Stack:
 
 class StackRows:
     def __init__(self, out: Output, reader: Reader) -> None:
-        self._out, self._reader = out, reader
+        self._out, self._read = out, lru_cache(maxsize=2048)(reader.read)
         self._frames: dict[tuple[int | None, Frame], int] = {}
         secrets = known_secrets()
         self._masked = cache(lambda file: mask_text(file, secrets))
@@ -48,7 +48,7 @@ class StackRows:
 
         `last_step`: a worker's samples are known only to lie between their step and this one.
         """
-        read = cache(self._reader.read)
+        read = self._read
         rows: dict[tuple[object, ...], StackRow] = {}
         lines_s: dict[Frame | None, float] = defaultdict(float)
         for stack, seconds, phase, step, stands_out in (sample for sample in samples if sample.stack):
@@ -72,6 +72,11 @@ class StackRows:
             row.seconds = round(row.seconds, 6)
             row.python_s = None if with_gil_s is None else round(row.seconds * shares.get(line, 0.0), 6)
             self._out.add_row(row)
+
+    def place_of(self, stack: Stack) -> Hashable:
+        """The way to the user's line, and what that calls. One place is almost always in one phase."""
+        stack, own, call, work = self._read(stack)
+        return stack if own is None or work == TRAINER else (stack[: stack.index(own) + 1], call)
 
     def _number(self, stack: Stack) -> int:
         number = None

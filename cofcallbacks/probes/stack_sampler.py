@@ -40,10 +40,11 @@ def _duration_s(entry: Entry) -> float:
 class Sampler:
     """Made on the training thread."""
 
-    def __init__(self, context: Context, rows: StackRows, first_rate_hz: int) -> None:
+    def __init__(self, context: Context, rows: StackRows, marker: Marker, first_rate_hz: int) -> None:
         self._at, self._out, self._rank = context.at, context.out, context.job.rank
         self._now_s, self._rows, self._first_rate_hz = context.job.device.now_s, rows, first_rate_hz
         self._thread, self._native_thread = threading.get_ident(), threading.get_native_id()
+        self._marker = marker
         self._program: str | None = None
         self._window: StackWindow | None = None
         self._started_s = self._opened_s = self._due_s = time.perf_counter()
@@ -60,7 +61,6 @@ class Sampler:
 
     def run(self, stop: threading.Event, keeps: threading.Event) -> None:
         """Without `keeps`, the last samples are dropped."""
-        self._marker = Marker()
         try:
             try:
                 self._program = find_program()
@@ -73,7 +73,6 @@ class Sampler:
                 last_s = now_s
                 stop.wait(_TICK_S)
         finally:
-            self._marker.remove()
             try:
                 self._close_window(drop=not keeps.is_set())
             finally:
@@ -99,7 +98,9 @@ class Sampler:
         is_new = self._sampled_s[part] < (_FIRST_SPAN_S if part else _FIRST_STEPS_S) and (goes_on or not part)
         if self._program and not self._window and (is_new or now_s >= self._due_s):
             rate_hz = self._first_rate_hz if is_new and part != STARTUP else _LATER_RATE_HZ
-            self._window = StackWindow(self._program, rate_hz, self._at, self._marker, self._native_thread)
+            self._window = StackWindow(
+                self._program, rate_hz, self._at, self._marker, self._native_thread, self._rows.place_of
+            )
             self._opened_s, self._due_s = now_s, math.inf
         self._follow_workers(entry, goes_on)
 

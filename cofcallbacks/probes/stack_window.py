@@ -2,8 +2,8 @@
 
 import os
 import signal
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterator
 
 from cofcallbacks.recording.entry import Entry
 from cofcallbacks.recording.probe import Position
@@ -13,15 +13,24 @@ from cofcallbacks.sampling.spy import Spy
 
 # It only tells Python from compiled code, for the lines that take much of a step.
 _GIL_RATE_HZ = 40
+_STRETCHES_AHEAD = 3
 
 # A stack, the seconds that it stands for, and the entry and the phase in which it was seen.
 Placed = tuple[Stack, float, Entry, str]
 
 
 class StackWindow:
-    def __init__(self, program: str, rate_hz: int, at: Position, marker: Marker, thread: int) -> None:
+    def __init__(
+        self,
+        program: str,
+        rate_hz: int,
+        at: Position,
+        marker: Marker,
+        thread: int,
+        place_of: Callable[[Stack], Hashable],
+    ) -> None:
         """`thread`: the kernel's id of the training thread."""
-        self._at, self._marker, self._thread = at, marker, thread
+        self._at, self._marker, self._thread, self._place_of = at, marker, thread, place_of
         # Of each stretch between two boundaries. Flat lists, since tuples would bring on garbage collections.
         self._entries: list[Entry] = []
         self._phases: list[str] = []
@@ -58,6 +67,25 @@ class StackWindow:
     def _placed(self, stacks: list[Stack], marks: list[Stack], duration_s: float) -> Iterator[Placed]:
         if len(stacks) != len(marks):  # They cannot be paired.
             return
-        for stack, mark in zip(stacks, marks, strict=True):
-            if mark and mark[-1].file.isdecimal() and (index := int(mark[-1].file)) < len(self._phases):
-                yield stack, duration_s / len(stacks), self._entries[index], self._phases[index]
+        owners = [entry.owner(phase) for entry, phase in zip(self._entries, self._phases, strict=True)]
+        numbers = (int(mark[-1].file) if mark and mark[-1].file.isdecimal() else len(owners) for mark in marks)
+        seen = [(stack, number) for stack, number in zip(stacks, numbers, strict=True) if number < len(owners)]
+        places = {stack: self._place_of(stack) for stack in set(stacks)}
+        indices = caught_up([(places[stack], number) for stack, number in seen], owners)
+        for (stack, _), index in zip(seen, indices, strict=True):
+            yield stack, duration_s / len(stacks), self._entries[index], self._phases[index]
+
+
+def caught_up(seen: list[tuple[Hashable, int]], phases: list[str]) -> list[int]:
+    """Each sample's stretch, from its place in the code and the stretch that its marker showed.
+
+    py-spy reads the marker a little before the training thread, which may have moved on by then. So where a place is
+    mostly seen in a phase that begins next, it was in that one.
+    """
+    counts: dict[Hashable, Counter[str]] = defaultdict(Counter)
+    for place, index in seen:
+        counts[place][phases[index]] += 1
+    return [
+        max(range(index, min(index + _STRETCHES_AHEAD + 1, len(phases))), key=lambda at: counts[place][phases[at]])
+        for place, index in seen
+    ]

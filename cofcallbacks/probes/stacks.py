@@ -9,8 +9,10 @@ import torch
 from cofcallbacks.errors import describe, log
 from cofcallbacks.probes.stack_rows import Sample, StackRows
 from cofcallbacks.probes.stack_sampler import NAME, Sampler
+from cofcallbacks.recording.job import Job
 from cofcallbacks.recording.probe import Probe
 from cofcallbacks.sampling import early, leave
+from cofcallbacks.sampling.marker import Marker
 from cofcallbacks.sampling.places import Reader
 from cofcallbacks.schema import STARTUP
 from cofcallbacks.schema.code import MAIN
@@ -26,10 +28,16 @@ class StackProbe(Probe):
     def __init__(self) -> None:
         self._thread: threading.Thread | None = None
         self._stop, self._keeps = threading.Event(), threading.Event()
+        self._marker: Marker | None = None
         self._gave_leave = False
 
+    def prepare(self, job: Job) -> None:
+        # Before our other threads start: py-spy reads the threads from the newest to the oldest, which trains.
+        if not self._stop.is_set():
+            self._marker = Marker()
+
     def start(self) -> None:
-        if not self.context.is_first_call:  # A script may predict for every sample.
+        if not self.context.is_first_call or self._marker is None:  # A script may predict for every sample.
             return
         job = self.context.job
         # Under Lightning the module is the user's, and may be installed as a package.
@@ -37,7 +45,7 @@ class StackProbe(Probe):
         rows = StackRows(self.context.out, Reader(own, on_device=job.device.kind != "cpu"))
         busy_cpus = int(os.environ.get("LOCAL_WORLD_SIZE", job.ranks)) * torch.get_num_threads()
         has_a_spare = job.device.kind != "cpu" or (sys.platform == "linux" and busy_cpus < len(os.sched_getaffinity(0)))
-        sampler = Sampler(self.context, rows, _RATE_HZ if has_a_spare else _RATE_WITHOUT_A_SPARE_CPU_HZ)
+        sampler = Sampler(self.context, rows, self._marker, _RATE_HZ if has_a_spare else _RATE_WITHOUT_A_SPARE_CPU_HZ)
         self._gave_leave = leave.give()
         early.stop.set()
         self._thread = threading.Thread(target=self._run, args=(sampler, rows), name="cof-stacks", daemon=True)
@@ -53,6 +61,8 @@ class StackProbe(Probe):
         thread, self._thread = self._thread, None
         if thread:
             thread.join(_END_WAIT_S)
+        if self._marker:
+            self._marker.remove()
         if self._gave_leave:
             self._gave_leave = False
             leave.take_back()

@@ -56,7 +56,9 @@ def _of_a_hook(case: Case, hook: Costly) -> Finding | None:
     if hook.phase in (STARTUP, CHECKPOINT) or (case.rows.on_device and hook.phase not in (OTHER, *SPAN_PHASES)):
         return None
     time_s = min(hook.time_s, phase_s) if case.rows.on_device else hook.time_s
-    if time_s < max(LOST_LEAST_S, _HOOK_SHARE_LEAST * case.running_s):
+    # Logging costs more than the logger's calls: the trainer gathers the values, and a thread writes them.
+    weight = 2 if hook.kind == LOGGER and hook.calls >= case.summary["steps"] / 10 else 1
+    if weight * time_s < max(LOST_LEAST_S, _HOOK_SHARE_LEAST * case.running_s):
         return None
     lines = blame(case.code.within(hook, case.code.in_phase(hook.phase)))
     figures: Figures = {
@@ -82,7 +84,7 @@ def _of_a_hook(case: Case, hook: Costly) -> Finding | None:
     if hook.file and hook.line and not where:
         where = [Place(file=hook.file, line=hook.line, function=hook.hook, share=None)]
     # The trainer's work for it goes too, such as gathering what a logger gets.
-    is_most = time_s >= phase_s / 2
+    is_most = weight * time_s >= phase_s / 2
     lost_s = max(time_s, phase_s) if is_most and hook.phase == OTHER else time_s
     explains = [hook.phase] if is_most and hook.phase in SPAN_PHASES else []
     return Finding(kind, evidence, [remedy], figures, lost_s, None, where, hook.owner, change, explains=explains)
@@ -132,7 +134,7 @@ def _unowned(case: Case, named_s: float) -> Finding | None:
     lost_s = between_s + within_s - named_s
     has_a_trainer = case.summary["framework"] in ("lightning", "transformers")
     bookkeeping_s = _BOOKKEEPING_S * case.summary["steps"] * has_a_trainer
-    if lost_s - bookkeeping_s < max(2 * LOST_LEAST_S, _OTHER_SHARE_LEAST * case.running_s):
+    if lost_s - bookkeeping_s < max(4 * LOST_LEAST_S, _OTHER_SHARE_LEAST * case.running_s):
         return None
     lines = blame(case.usual_stacks(OTHER)) if not named_s else Blame()
     evidence = Evidence.OTHER_IN_STEPS if within_s > between_s else Evidence.OTHER_BETWEEN_STEPS
