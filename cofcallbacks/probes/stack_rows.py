@@ -33,6 +33,7 @@ def in_a_worker(stack: Stack) -> Stack:
 class StackRows:
     def __init__(self, out: Output, reader: Reader) -> None:
         self._out, self._read = out, lru_cache(maxsize=2048)(reader.read)
+        self._module_of = reader.module
         self._frames: dict[tuple[int | None, Frame], int] = {}
         secrets = known_secrets()
         self._masked = cache(lambda file: mask_text(file, secrets))
@@ -74,9 +75,13 @@ class StackRows:
             self._out.add_row(row)
 
     def place_of(self, stack: Stack) -> Hashable:
-        """The way to the user's line, and what that calls. One place is almost always in one phase."""
+        """The user's frames, and what the last one calls. One place is almost always in one phase."""
         stack, own, call, work = self._read(stack)
-        return stack if own is None or work == TRAINER else (stack[: stack.index(own) + 1], call)
+        return (
+            stack
+            if own is None or work == TRAINER
+            else (tuple(frame for frame in stack if self._module_of(frame.file) is None), call)
+        )
 
     def _number(self, stack: Stack) -> int:
         number = None

@@ -127,7 +127,7 @@ class Sampler:
         if window is None:
             return
         now_s = time.perf_counter()
-        self._due_s = now_s + min(now_s - self._started_s, _PAUSE_MOST_S)
+        self._due_s = now_s + self._pause_s(now_s)
         self._close_workers()
         try:
             placed, with_gil_s = window.close(drop)
@@ -135,6 +135,9 @@ class Sampler:
             self._go_without(reason)
         else:
             self._rows.write(MAIN, self._samples(placed), with_gil_s)
+
+    def _pause_s(self, now_s: float) -> float:
+        return min(now_s - self._started_s, _PAUSE_MOST_S)
 
     def _go_without(self, reason: Unavailable) -> None:
         self._program = None

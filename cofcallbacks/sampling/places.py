@@ -27,6 +27,7 @@ _CHORES = re.compile(r"torchmetrics|torch\.(serialization|_tensor_str|profiler|u
 _PEERS = re.compile(r"torch\.distributed\.(distributed_c10d|c10d_logger)")
 # Reading a tensor waits for all that its device has queued.
 _WAITS = (".item", ".cpu", ".tolist", ".numpy", ".synchronize")
+_COMPREHENSIONS = ("<genexpr>", "<listcomp>", "<setcomp>", "<dictcomp>")
 _ARITHMETIC = ("torch.", "math.", "einops.")
 
 
@@ -73,7 +74,7 @@ class Reader:
         # An import's or a compiler's inner frames are countless, and tell the user nothing.
         ends = (n for n, (module, _) in enumerate(beneath) if module.startswith(("importlib", "torch._dynamo.convert")))
         beneath = beneath[: next(ends, len(beneath)) + 1]
-        stack, own = stack[: at + 1 + len(beneath)], stack[at] if at >= 0 else None
+        stack, own = stack[: at + 1 + len(beneath)], _named(stack, at) if at >= 0 else None
         is_ours = bool(beneath) and beneath[-1][0].startswith(_OURS)
         beneath = [(module, frame) for module, frame in beneath if not module.startswith(_OURS)]
         line = lines_of(own.file).get(own.line, Line()) if own else Line()
@@ -90,6 +91,14 @@ class Reader:
         call = named[0] if len(set(named)) == 1 and not line.has_matmul else None
         is_arithmetic = line.has_matmul or any(name.startswith(_ARITHMETIC) for name in named)
         return call, LIBRARY if named and not is_arithmetic else None
+
+
+def _named(stack: Stack, at: int) -> Frame:
+    """A comprehension's frame counts as part of the function that holds it, as it is from Python 3.12 on."""
+    own = stack[at]
+    holders = (frame for frame in stack[at::-1] if frame.function not in _COMPREHENSIONS or frame.file != own.file)
+    holder = next(holders, own)
+    return own._replace(function=holder.function) if holder.file == own.file else own
 
 
 def _beneath(beneath: list[tuple[str, Frame]]) -> tuple[str, str]:

@@ -17,6 +17,7 @@ from support import loops
 from support.commands import cof, torchrun
 from support.planted import Plant, train
 
+from benchmarks.stacks import stacks
 from benchmarks.verdict import Verdict, hardware
 from cofcallbacks import CofMem, CofTimer, load_run
 from cofcallbacks.schema import warmup_steps
@@ -97,6 +98,7 @@ def main():
         speedups(verdict, framework)
     for kind, ranks in itertools.product(loops.KINDS, (1, 2)):
         loop_phases(verdict, kind, ranks)
+    stacks(verdict)
     print(hardware())
     verdict.exit()
 

@@ -30,7 +30,7 @@ def _marks(finding: Finding) -> set[tuple[str, int] | str | None]:
 
 def _explains(cause: Finding, symptom: Finding) -> bool:
     if cause.kind in _TELLING and symptom.kind in ("hot_spot", "other") and _marks(cause) & _marks(symptom):
-        return True
+        return cause.lost_s is None or cause.lost_s >= (symptom.lost_s or 0.0) / 2
     return symptom.kind in cause.explains or f"{symptom.kind}.{symptom.figures.get('phase')}" in cause.explains
 
 

@@ -1,5 +1,7 @@
 """Steps that get slower and stay so, little by little or at a jump."""
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
@@ -33,7 +35,7 @@ def _for_equal_work(case: Case) -> tuple[pd.DataFrame, float]:
     return by_step.assign(**{"equal s": by_step["step_s"] / work * work.mean()}), steps
 
 
-def _medians_s(times_s: "pd.Series[float]") -> NDArray[np.float64]:
+def _medians_s(times_s: "pd.Series[Any]") -> NDArray[np.float64]:
     pieces = np.array_split(times_s.to_numpy(), min(_PIECES_MOST, len(times_s) // _PIECE_STEPS_LEAST))
     return np.array([np.median(piece) for piece in pieces])
 
@@ -44,12 +46,14 @@ def _is_steady_rise(times_s: "pd.Series[float]") -> bool:
     return bool((np.diff(fifths_s) > 0.05 * rise_s).all() and fifths_s[-1] >= _RISE_LEAST * fifths_s[0])
 
 
-def _jump(levels_s: NDArray[np.float64]) -> int | None:
-    """The piece from which on the steps stay slow."""
+def _jump(times_s: "pd.Series[float]", levels_s: NDArray[np.float64]) -> int | None:
+    """The step from which on the steps stay slow."""
     first_s, last_s = levels_s[0], levels_s[-1]
     at = int(np.argmax(levels_s > (first_s + last_s) / 2))
     stays = at and (levels_s[at:] > first_s + (last_s - first_s) / 3).all()
-    return at if stays and np.median(levels_s[at:]) >= _JUMP_LEAST * np.median(levels_s[:at]) else None
+    if not stays or np.median(levels_s[at:]) < _JUMP_LEAST * np.median(levels_s[:at]):
+        return None
+    return int(np.sign((first_s + last_s) / 2 - times_s).cumsum().idxmax()) + 1
 
 
 def slowdown(case: Case) -> Finding | None:
@@ -60,20 +64,20 @@ def slowdown(case: Case) -> Finding | None:
         return None
     times_s, plain_s = by_step["equal s"], _medians_s(by_step["step_s"])
     levels_s = _medians_s(times_s)
-    is_steady, at = _is_steady_rise(times_s), _jump(levels_s)
+    is_steady, jumped_at = _is_steady_rise(times_s), _jump(times_s, levels_s)
     first_s, last_s = levels_s[0], levels_s[-1]
-    if not (is_steady or at) or plain_s[-1] < _RISE_LEAST * plain_s[0]:
+    if not (is_steady or jumped_at) or plain_s[-1] < _RISE_LEAST * plain_s[0]:
         return None
     if (float(np.mean(levels_s)) - first_s) * steps < LOST_LEAST_S:
         return None
     # The growth began before the first piece, so a fix brings the steps below it.
-    piece = len(by_step) // len(levels_s)
-    before = (by_step.index[piece // 2] - case.rows.steps["step"].min()) / (by_step.index[piece] - by_step.index[0])
-    base_s = max(first_s / 4, first_s - max(0.0, levels_s[2] - first_s) / 2 * before) if is_steady else first_s
-    lost_s = (float(times_s.mean()) - base_s) * steps
+    piece, middles = len(by_step) // len(levels_s), _medians_s(by_step.index.to_series())
+    slope_s = max(0.0, levels_s[2] - first_s) / (middles[2] - middles[0]) * is_steady
+    base_s = max(first_s / 10, first_s - slope_s * (middles[0] - case.rows.steps["step"].min()))
+    lost_s = min(float(times_s.mean()) * steps, case.over_the_run_s("step")) - base_s * steps
 
     early, late = by_step.head(piece), by_step.tail(piece)
-    phase, middle = case.grown_phase(late, early), by_step.index[len(by_step) // 2 if is_steady else (at or 0) * piece]
+    phase, middle = case.grown_phase(late, early), np.median(middles) if is_steady else jumped_at or 0
     main, workers = (case.usual_stacks(phase, process) for process in (MAIN, WORKER))
     main, workers = main[main["last_step"] >= middle], workers[workers["last_step"] >= middle]
     lines = lines_of_loading(main, workers) if phase == DATA else blame(main)
