@@ -1,12 +1,12 @@
 """What recording needs from the hardware that a rank trains on. The base class is the host itself."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Protocol
 
 from cofcallbacks.devices.host_memory import HostMemory
 from cofcallbacks.devices.memory import Memory
-from cofcallbacks.devices.sensor import Sensor
+from cofcallbacks.devices.sensor import Sensor, Shared
 from cofcallbacks.errors import Unavailable
 
 if TYPE_CHECKING:
@@ -76,6 +76,10 @@ class Device:
         """Of the accelerators in use, opened. The host's own are not among them."""
         if self.kind != "cpu":
             raise Unavailable(f"there is no sensor for {self.kind} devices")
+        return []
+
+    def shared(self) -> Sequence[Shared]:
+        """The accelerators in use, to ask who else is on them."""
         return []
 
     def events(self) -> Events | None:

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any, Protocol, cast
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 import psutil
 import torch
@@ -14,6 +14,9 @@ from cofcallbacks.devices.memory import MemoryReading
 from cofcallbacks.devices.sensor import Sensor
 from cofcallbacks.errors import Unavailable
 from cofcallbacks.schema.facts import GpuPeak
+
+if TYPE_CHECKING:
+    from cofcallbacks.devices.nvml import Gpu
 
 KIND = "cuda"
 _HISTORY_ENTRIES_MOST = 100_000
@@ -142,12 +145,15 @@ class CudaDevice(Device):
         self._properties |= {index: self._api.get_device_properties(index) for index in indices}
 
     def sensors(self) -> list[Sensor]:
+        return [gpu.open_energy() for gpu in self.shared()]
+
+    def shared(self) -> "list[Gpu]":
         from cofcallbacks.devices import nvml
 
         if torch.version.hip:
             raise Unavailable("only NVIDIA's GPUs have a sensor here, and this torch is built for AMD's")
         uuids = [getattr(properties, "uuid", None) for properties in list(self._properties.values())]
-        return [nvml.gpu_with(None if uuid is None else str(uuid)).open_energy() for uuid in uuids]
+        return [nvml.gpu_with(None if uuid is None else str(uuid)) for uuid in uuids]
 
     def events(self) -> CudaEvents:
         return CudaEvents(self._api, self._index)

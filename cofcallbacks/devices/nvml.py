@@ -1,12 +1,14 @@
 """NVIDIA's sensors. Every NVML call, and the meaning of every NVML error, is in this file."""
 
 import time
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Collection
+from statistics import fmean
 from typing import Any
 
 import pynvml
 
-from cofcallbacks.devices.sensor import Conditions, EnergyReading
+from cofcallbacks.devices.sensor import Conditions, EnergyReading, Neighbours
 from cofcallbacks.errors import Unavailable
 from cofcallbacks.schema import KIB
 
@@ -34,6 +36,7 @@ class Gpu:
         self._integral_j: float | None = None
         self._power: tuple[float, float] | None = None
         self._answered_s = now_s()
+        self._sampled_us = int(time.time() * 1e6)
         self._has_instant_field = self._instant_mw() is not None
         # Since Ampere, the plain power is a mean over the last second.
         is_older = (
@@ -85,6 +88,31 @@ class Gpu:
     def pids(self) -> list[int]:
         """Of the processes that compute on it, as the host numbers them. Empty where the driver does not tell."""
         return [process.pid for process in self._ask("nvmlDeviceGetComputeRunningProcesses") or ()]
+
+    def neighbours(self, our_pids: Collection[int]) -> Neighbours:
+        pids = set(self.pids())
+        if not pids:  # We are on it, so the driver keeps its list from us.
+            return Neighbours()
+        # In a container, NVML may give the host's numbers. One of them is ours, and nothing says which.
+        knows_us = not pids.isdisjoint(our_pids)
+        processes = len(pids.difference(our_pids)) if knows_us else len(pids) - 1
+        if not processes:
+            self._sampled_us = int(time.time() * 1e6)
+            return Neighbours(0, 0, 0.0)
+        if (shares := self._busy_shares()) is None:
+            return Neighbours(processes)
+        others = [share for pid, share in shares.items() if pid in pids and not (knows_us and pid in our_pids)]
+        if knows_us:
+            return Neighbours(processes, len(others), min(1.0, sum(others)))
+        return Neighbours(processes, max(0, len(others) - 1))
+
+    def _busy_shares(self) -> dict[int, float] | None:
+        """By pid, of those that ran kernels since the last call. None where the driver has no sample."""
+        percents: dict[int, list[int]] = defaultdict(list)
+        for sample in self._ask("nvmlDeviceGetProcessUtilization", self._sampled_us) or ():
+            percents[sample.pid].append(sample.smUtil)
+            self._sampled_us = max(self._sampled_us, sample.timeStamp)
+        return {pid: fmean(each) / 100 for pid, each in percents.items() if any(each)} if percents else None
 
     def nvlink_bytes(self) -> tuple[int, int] | None:
         """Sent and received, over all links."""

@@ -1,6 +1,7 @@
 """What an energy sensor offers, whatever the hardware."""
 
 import os
+from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple, Protocol, TypedDict
 
@@ -44,6 +45,23 @@ class Sensor(Protocol):
 
     def conditions(self) -> Conditions:
         """Utilisation, temperature, clocks and throttling, as far as they can be read."""
+
+
+class Neighbours(NamedTuple):
+    """The other processes on an accelerator. Each is None where its driver does not tell."""
+
+    processes: int | None = None
+    busy_processes: int | None = None
+    share: float | None = None
+
+
+class Shared(Protocol):
+    """An accelerator, as one that other processes may use too."""
+
+    device: str
+
+    def neighbours(self, our_pids: Collection[int]) -> Neighbours:
+        """Since the last call."""
 
 
 def sysfs() -> Path:

@@ -14,8 +14,17 @@ class HostRow(Row):
     workers_bytes: int | None = None
     # Of the window, how long the training thread was ready to run and had no CPU.
     cpu_wait_share: float | None = None
-    # Of the CPUs that the process may use, how many were idle on average.
+    # Of the CPUs that the process may use, how many were idle on average. No more than its cgroup's quota leaves.
     idle_cpus: float | None = None
+    # How many this process and those that it started kept busy, and how many all others did, other ranks among them.
+    own_cpus: float | None = None
+    other_cpus: float | None = None
+    # Of the window, for how long at most its cgroup had used up its quota. 0 without a quota.
+    throttled_share: float | None = None
+    # Other processes on its GPU, other ranks among them: all, those that computed, and their share of the GPU's time.
+    gpu_processes: int | None = None
+    gpu_busy_processes: int | None = None
+    gpu_others_share: float | None = None
 
 
 class HostFacts(Facts):
@@ -23,3 +32,9 @@ class HostFacts(Facts):
     name: str | None = None
     # By its affinity, and by its cgroup's quota.
     usable_cpus: float | None = None
+    # The numbers of those that its affinity allows.
+    cpus: tuple[int, ...] = ()
+    quota_cpus: float | None = None
+    gpus: tuple[str, ...] = ()
+    # False where the time line ran on a clock that was passed in. The host's windows are then of another time.
+    shares_clock: bool = True
