@@ -57,10 +57,13 @@ class CofTimer(CofCallback):
     def probes(self) -> list[Probe]:
         from cofcallbacks.probes.ageing import AgeingProbe
         from cofcallbacks.probes.flops import FlopsProbe
+        from cofcallbacks.probes.host import HostProbe
         from cofcallbacks.probes.recompiles import RecompileProbe
+        from cofcallbacks.probes.settings import SettingsProbe
         from cofcallbacks.probes.time import TimeProbe
 
-        return [TimeProbe(*self._counts), FlopsProbe(*self._flops), RecompileProbe(), AgeingProbe()]
+        causes = [HostProbe(), SettingsProbe(), RecompileProbe(), AgeingProbe()]
+        return [TimeProbe(*self._counts), FlopsProbe(*self._flops), *causes]
 
 
 class CofMem(CofCallback):
@@ -79,9 +82,10 @@ class CofMem(CofCallback):
         self._options = (reset_peak, snapshot_on_oom)
 
     def probes(self) -> list[Probe]:
+        from cofcallbacks.probes.host import HostProbe
         from cofcallbacks.probes.memory import MemoryProbe
 
-        return [MemoryProbe(*self._options)]
+        return [MemoryProbe(*self._options), HostProbe()]
 
 
 class CofEnergy(CofCallback):
