@@ -82,6 +82,18 @@ class Device:
         """The accelerators in use, to ask who else is on them."""
         return []
 
+    def settings(self) -> dict[str, bool]:
+        """The vendor's switches that bear on speed, as they stand now."""
+        return {}
+
+    def has_tf32_and_bf16(self) -> bool | None:
+        """Whether it has units for them. None where that is not known."""
+        return None
+
+    def cache_emptier(self) -> tuple[object, str] | None:
+        """The owner and the name of the function through which its allocator's cache is emptied."""
+        return None
+
     def events(self) -> Events | None:
         return None
 

@@ -1,5 +1,6 @@
 """CUDA devices: their events, their allocator and their sensors. Nothing here waits for a device."""
 
+import os
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from cofcallbacks.devices.nvml import Gpu
 
 KIND = "cuda"
+_AMPERE = 8
 _HISTORY_ENTRIES_MOST = 100_000
 
 
@@ -154,6 +156,23 @@ class CudaDevice(Device):
             raise Unavailable("only NVIDIA's GPUs have a sensor here, and this torch is built for AMD's")
         uuids = [getattr(properties, "uuid", None) for properties in list(self._properties.values())]
         return [nvml.gpu_with(None if uuid is None else str(uuid)) for uuid in uuids]
+
+    def settings(self) -> dict[str, bool]:
+        matmul = torch.backends.cuda.matmul
+        # Since torch 2.9, asking by the old name raises in a script that has used the new one.
+        precision = getattr(matmul, "fp32_precision", None)
+        return {
+            "tf32": bool(matmul.allow_tf32) if precision is None else precision == "tf32",
+            "CUDA_LAUNCH_BLOCKING": os.environ.get("CUDA_LAUNCH_BLOCKING") == "1",
+        }
+
+    def has_tf32_and_bf16(self) -> bool | None:
+        major = getattr(self._properties[self._index], "major", None)
+        return None if major is None or torch.version.hip else bool(major >= _AMPERE)
+
+    def cache_emptier(self) -> tuple[object, str] | None:
+        # Private. A script that has imported `empty_cache` by name gets there too.
+        return (torch._C, "_cuda_emptyCache") if self._api is _REAL else (self._api, "empty_cache")
 
     def events(self) -> CudaEvents:
         return CudaEvents(self._api, self._index)

@@ -38,3 +38,25 @@ class HostFacts(Facts):
     gpus: tuple[str, ...] = ()
     # False where the time line ran on a clock that was passed in. The host's windows are then of another time.
     shares_clock: bool = True
+
+
+class SettingFacts(Facts):
+    """What this rank's settings were seen to cost. It is kept out of `settings`, which runs are compared by."""
+
+    key = "setting_costs"
+    threads: int | None = None
+    # The stacks that anomaly detection formatted, one for each node of the graph.
+    anomaly_stacks: int = 0
+    anomaly_s: float = 0.0
+    empty_cache_calls: int = 0
+    empty_cache_s: float = 0.0
+    # Whether most of the weights seen at work were those of convolutions.
+    convolves: bool = False
+    # Whether the accelerator has units for TF32 and bf16.
+    has_tf32_and_bf16: bool | None = None
+    # On a CPU: how many times as long as in float32 a product of matrices takes, in the precision in use.
+    precision_slowdown: float | None = None
+    # Under find_unused_parameters: the parameters that got no gradient in the steps that DDP sampled, and what its
+    # search takes after one forward pass.
+    unused_parameters_bytes: int | None = None
+    unused_search_s: float | None = None

@@ -82,16 +82,31 @@ int nvmlDeviceGetCurrentClocksThrottleReasons(Device *device, unsigned long long
 
 typedef struct { unsigned pid; unsigned long long bytes; unsigned instances[2]; } Process;
 
-/* Process 1 always computes on GPU 0. On GPU 1 does the one whose id is in the file `on-gpu-1`. */
+/* On GPU 0: the first process always, and the second unless its id is 0, each with its share of the GPU's time. */
+int first_pid = 1, first_percent = 50, second_pid, second_percent, utilization_error;
+
+/* On GPU 1 computes the one whose id is in the file `on-gpu-1`. */
 int nvmlDeviceGetComputeRunningProcesses_v3(Device *device, unsigned *count, Process *processes) {
-    unsigned pid = device->index == 0, room = *count;
+    unsigned pid = device->index == 0 ? first_pid : 0, second = device->index == 0 ? second_pid : 0, room = *count;
     FILE *file = pid ? NULL : fopen("on-gpu-1", "r");
     if (file && fscanf(file, "%u", &pid) != 1) pid = 0;
     if (file) fclose(file);
-    *count = pid != 0;
+    *count = (pid != 0) + (second != 0);
     if (room < *count) return INSUFFICIENT_SIZE;
-    if (pid) processes->pid = pid;
+    if (pid) processes[0].pid = pid;
+    if (second) processes[1].pid = second;
     return OK;
+}
+
+typedef struct { unsigned pid; unsigned long long time_us; unsigned sm, memory, encoder, decoder; } Sample;
+
+int nvmlDeviceGetProcessUtilization(Device *device, Sample *samples, unsigned *count, unsigned long long since_us) {
+    if (utilization_error) return utilization_error;
+    *count = 2;
+    if (!samples) return INSUFFICIENT_SIZE;
+    samples[0] = (Sample){first_pid, since_us + 1, first_percent};
+    samples[1] = (Sample){second_pid, since_us + 1, second_percent};
+    return answer(OK);
 }
 
 typedef struct { unsigned id, scope; long long time, latency; int type, status; unsigned long long value; } Field;

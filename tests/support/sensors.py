@@ -22,6 +22,11 @@ DEFAULTS = {
     "has_instant_power": 1,
     "architecture": 9,
     "power_limit_w": 700,
+    "first_pid": 1,
+    "first_percent": 50,
+    "second_pid": 0,
+    "second_percent": 0,
+    "utilization_error": 0,
 }
 
 
