@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from cofcallbacks.schema.code import AgeingFacts
 from cofcallbacks.schema.holders import HolderFacts
-from cofcallbacks.schema.host import HostFacts
+from cofcallbacks.schema.host import HostFacts, SettingFacts
 from cofcallbacks.schema.kinds import Facts as Facts
 
 
@@ -72,4 +72,4 @@ class CommFacts(Facts):
 
 
 # Those that every reader knows.
-FACTS = (MemoryFacts, FlopsFacts, EnergyFacts, ProfileFacts, CommFacts, HostFacts, HolderFacts, AgeingFacts)
+FACTS = (MemoryFacts, FlopsFacts, EnergyFacts, ProfileFacts, CommFacts, HostFacts, SettingFacts, HolderFacts, AgeingFacts)
