@@ -231,7 +231,9 @@ def test_each_fault_is_one_finding_and_every_sentence_is_said(framework, monkeyp
 def test_threads_are_counted_over_ranks_and_explain_the_wait():
     (finding,) = findings(machine(costs={"threads": 64}, **written.TAKEN))
     assert finding["evidence"].startswith("torch computes with 64 threads on 2 cores.")
-    assert finding["change"] == {"setting": "torch.set_num_threads", "now": 64, "proposed": 2}
+    assert finding["change"] == {"setting": "torch.set_num_threads", "now": 64, "proposed": 1}
+    (finding,) = findings(machine(costs={"threads": 64}, **written.CROWDED))
+    assert finding["change"]["proposed"] == 2  # With no strangers there, both cores are free.
     (finding,) = findings(*[machine(costs={"threads": 2}, cpu_wait_share=0.5, other_cpus=1.0)] * 2)
     assert finding["evidence"].startswith("2 ranks compute with 4 threads on 2 cores.")
     assert finding["change"]["proposed"] == 1

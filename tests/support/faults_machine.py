@@ -39,6 +39,7 @@ SLOWED = machine(15, range(7, 15), **TAKEN) | {"row": lambda step: {"forward_s":
 # The kind that must be found, and the segment. A second segment is that of a rank 1.
 FAULTS = [
     ("contention", machine(**TAKEN)),
+    ("contention", machine(costs={"threads": 2}, **TAKEN)),
     ("contention", STALLED),
     ("contention", SLOWED),
     ("contention", machine(host={"quota_cpus": 0.5}, cpu_wait_share=0.5, throttled_share=0.6)),

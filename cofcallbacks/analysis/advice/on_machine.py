@@ -24,5 +24,6 @@ class Evidence(Sentence):
 @unique
 class Remedy(Sentence):
     OWN_CPUS = "See who they are with `top`. Stop them, or give the job CPUs of its own with Slurm or `taskset`."
+    THREADS_LEFT = "Until then call `torch.set_num_threads({free})`, since each operator waits for its last thread."
     MORE_QUOTA = "Raise the container's CPU limit, such as Docker's `--cpus` or Kubernetes' `limits.cpu`."
     OWN_GPU = "See who they are with `nvidia-smi`. Stop them, or choose a free GPU with CUDA_VISIBLE_DEVICES."

@@ -9,6 +9,7 @@ from cofcallbacks.analysis.advice.on_machine import Evidence, Remedy
 from cofcallbacks.analysis.findings.case import Case, Finding, Rule
 from cofcallbacks.analysis.findings.folding import speedup
 from cofcallbacks.analysis.findings.hosts import Host, at_times, hosts, strangers_cpus
+from cofcallbacks.schema.host import SettingFacts
 
 _SHARE_LEAST, _LOST_LEAST_S = 0.25, 2.0
 # From here on, any line or phase may look slow only because the process stood still in it.
@@ -68,7 +69,11 @@ def _cpus_taken(case: Case, host: Host, all_hosts: dict[int, Host]) -> Finding |
     theirs = np.minimum(windows["cpu_wait_share"], strangers / max(1, len(host.facts.cpus)))
     held = pd.Series(theirs).where(windows["throttled_share"].fillna(0) < _SHARE_LEAST, 0.0)
     figures = {"other_cpus": host.mean(strangers), "cpus": len(host.facts.cpus)}
-    return _contention(case, host, held, [Evidence.CPUS_TAKEN], Remedy.OWN_CPUS, **figures)
+    finding = _contention(case, host, held, [Evidence.CPUS_TAKEN], Remedy.OWN_CPUS, **figures)
+    free = max(1, int((figures["cpus"] - figures["other_cpus"]) / len(host.on_same_cpus)))
+    if finding is None or (case.rows.facts(SettingFacts).get(host.rank, SettingFacts()).threads or 1) <= free:
+        return finding
+    return finding._replace(remedies=[Remedy.OWN_CPUS, Remedy.THREADS_LEFT], figures={**finding.figures, "free": free})
 
 
 def _quota_used_up(case: Case, host: Host) -> Finding | None:

@@ -70,11 +70,13 @@ def _crowding(case: Case, host: Host, all_hosts: dict[int, Host]) -> Finding | N
     if not cores or threads + workers <= cores or share < (0.15 if is_grave else 0.25):
         return None
     # A slight excess is to blame only where the job itself fills the CPUs, and for long.
-    is_ours = host.mean(strangers_cpus(host, all_hosts)) < 0.25 * cpus and waited_s >= 2 * LOST_LEAST_S
+    taken_cpus = host.mean(strangers_cpus(host, all_hosts))
+    is_ours = taken_cpus < 0.25 * cpus and waited_s >= 2 * LOST_LEAST_S
     if not (waited_s >= LOST_LEAST_S / 2 if is_grave else is_ours):
         return None
     # Workers that keep up with the model sleep for much of the time, so they get half of the cores at most.
-    proposed = max(1, min(own_threads - 1, int(max(cores - workers, cores / 2) / len(ranks))))
+    free = min(cores, round(cpus - taken_cpus))
+    proposed = max(1, min(own_threads - 1, int(max(free - workers, free / 2) / len(ranks))))
     evidence = [Evidence.THREADS if len(ranks) == 1 else Evidence.THREADS_OF_RANKS]
     evidence += [Evidence.QUOTA] * (quota < cpus) + [Evidence.WORKERS_TOO] * (workers > 0) + [Evidence.THREAD_WAITS]
     figures: Quoted = {
