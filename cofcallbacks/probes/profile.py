@@ -5,6 +5,7 @@ import gc
 import gzip
 import json
 import math
+import os
 import tempfile
 import time
 from collections.abc import Callable
@@ -17,8 +18,9 @@ from torch.profiler import ProfilerActivity, profile
 
 from cofcallbacks.errors import InputError, Unavailable, give_up
 from cofcallbacks.probes import torch_private
+from cofcallbacks.probes.modules import ModuleWatch
 from cofcallbacks.recording.probe import Probe
-from cofcallbacks.schema import DATA, SPAN_PHASES
+from cofcallbacks.schema import BACKWARD, DATA, FORWARD_BACKWARD, SPAN_PHASES
 from cofcallbacks.schema.facts import GpuActivity, ProfileFacts
 from cofcallbacks.schema.tables import KernelRow, OpRow, TimedCollectiveRow
 from cofcallbacks.store import paths
@@ -49,6 +51,7 @@ class ProfileProbe(Probe):
         self._facts = ProfileFacts()
         self._first_step: int | None = None
         self._profiler: profile | None = None
+        self._modules: ModuleWatch | None = None
         self._stop_yielding: Callable[[], None] | None = None
         # When each phase began, in epoch seconds, and in which step.
         self._marks: list[tuple[float, int, str]] = []
@@ -59,21 +62,28 @@ class ProfileProbe(Probe):
             self.wake_step = math.inf
             self.context.out.lack(self.name, _NOT_BY_DEFAULT)
             return
-        too_short = f"no step after the first {self._skip_steps} was recorded; lower CofProfiler(skip_steps=...)"
+        is_in_the_script = not self.implied and self.name not in os.environ.get("COF_PROVIDERS", "").split(",")
+        remedy = "lower CofProfiler(skip_steps=...)" if is_in_the_script else "train for more steps"
+        too_short = f"no step after the first {self._skip_steps} was recorded; {remedy}"
         self.context.out.lack(self.name, too_short if is_fit else "only training steps are profiled")
 
     def wake(self, step: int) -> None:
         if self._first_step is None:
             self._first_step = step + self._skip_steps
         if step < self._first_step:
-            self.wake_step = self._first_step
+            self.wake_step = max(step + 1, self._first_step - 1)
+            if step == self._first_step - 1:
+                self._stand_by()
             return
         if step > self._first_step and self._profiler is None:
             self.wake_step, self.watching = math.inf, False
+            self.release()
             return
         # The step in which the profiler stops carries the cost of the export, so it is marked too.
         self.context.at.entry.notes["profiled"] = True
         self.wake_step = step + 1
+        if self._modules:
+            self._modules.end_pass()
         if step == self._first_step:
             self._begin(step)
         elif step == self._first_step + self._steps:
@@ -83,11 +93,14 @@ class ProfileProbe(Probe):
         if self._profiler is None:
             return
         at = self.context.at
+        if self._modules and ended in (BACKWARD, FORWARD_BACKWARD):
+            self._modules.end_pass()
         if at.step:  # In a loop, the step that woke this may have turned out to be none.
             at.step.notes["profiled"] = True
         if entering in SPAN_PHASES and at.step is None and self._first_step == at.steps_done + 1:
             self._first_step += 1
             self.release()
+            self._stand_by()
         elif entering in SPAN_PHASES:
             self._end()  # A validation's operators would drown the steps', and could fill the memory.
         else:
@@ -101,12 +114,20 @@ class ProfileProbe(Probe):
             self.context.out.lack(self.name, "the run stopped while it was being profiled")
 
     def release(self) -> None:
+        modules, self._modules = self._modules, None
+        if modules:
+            modules.stop()
         if self._stop_yielding:
             self._stop_yielding()
             self._stop_yielding = None
         profiler, self._profiler = self._profiler, None
         if profiler is not None:
             profiler.stop()
+
+    def _stand_by(self) -> None:
+        if not self.implied:
+            self._modules = self._modules or ModuleWatch(self.context)
+            self._modules.stand_by()
 
     def _begin(self, step: int) -> None:
         if _user_has_a_profiler():
@@ -115,6 +136,9 @@ class ProfileProbe(Probe):
         activities = [getattr(ProfilerActivity, name) for name in names]
         # Shapes are what gives a gloo collective its size.
         profiler = profile(activities=activities, record_shapes="comm" in self.context.beside)
+        if not self.implied:
+            self._modules = self._modules or ModuleWatch(self.context)
+            self._modules.start()
         profiler.start()
         self._profiler, self.watching = profiler, True
         self._stop_yielding = torch_private.before_any_profiler(self._make_way)
@@ -128,7 +152,7 @@ class ProfileProbe(Probe):
             give_up(self.name, error)
 
     def _end(self) -> None:
-        profiler, out = self._profiler, self.context.out
+        profiler, modules, out = self._profiler, self._modules, self.context.out
         if profiler is None:
             return
         ended_s = time.time()
@@ -144,6 +168,8 @@ class ProfileProbe(Probe):
             except InputError as error:
                 raise Unavailable(str(error).replace(str(exported), "the trace")) from None
         self._write_tables(trace)
+        if modules:
+            modules.write(trace)
         trace.document["traceEvents"] += self._phase_events(trace, ended_s)
         out.save(partial(self._save, json.dumps(trace.document).encode()))
         out.lack(self.name, None)

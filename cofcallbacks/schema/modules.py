@@ -7,7 +7,9 @@ class ModuleRow(Row):
     table = "modules"
     name: str
     type: str
+    # These three are sums over the window, and the times include the module's children.
     calls: int
     forward_s: float | None = None
     backward_s: float | None = None
+    # The most that one pass saved for backward.
     activation_bytes: int | None = None

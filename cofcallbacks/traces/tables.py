@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from cofcallbacks.traces.collectives import bus_share, op_name, payload
@@ -10,38 +10,42 @@ from cofcallbacks.traces.file import Event, Trace
 
 Row = dict[str, Any]
 
-_DEVICE_WORK = ("kernel", "gpu_memcpy", "gpu_memset", "memcpy", "memset")
+DEVICE_WORK = ("kernel", "gpu_memcpy", "gpu_memset", "memcpy", "memset")
+LAUNCHES = ("cuda_runtime", "cuda_driver")
 _OPERATORS = ("cpu_op", "operator")
 # Times are printed to the nanosecond, and a float holds a trace's microseconds less exactly than that.
 _ROUNDING_US = 0.002
 
 
-def _is_comm(kernel: Event) -> bool:
+def is_comm(kernel: Event) -> bool:
     return bool(kernel["name"].lower().startswith("nccl"))
 
 
-def _argument(event: Event, name: str) -> Any:
+def argument(event: Event, name: str) -> Any:
     return event.get("args", {}).get(name)
+
+
+def nested(events: Iterable[Event]) -> Iterator[tuple[Event, Event | None]]:
+    """In the order of their starts, each with the innermost one around it on its thread."""
+    stacks: dict[Any, list[Event]] = defaultdict(list)
+    for event in sorted(events, key=lambda event: (event["ts"], -event["dur"])):
+        stack = stacks[event.get("pid"), event.get("tid")]
+        while stack and event["ts"] + event["dur"] > stack[-1]["ts"] + stack[-1]["dur"] + _ROUNDING_US:
+            stack.pop()
+        yield event, stack[-1] if stack else None
+        stack.append(event)
 
 
 def op_rows(trace: Trace) -> list[Row]:
     """Self time as torch's `key_averages` has it. Labels and CUDA calls take their time out, but get no row."""
     device_us: dict[Any, float] = defaultdict(float)
-    for work in trace.events(*_DEVICE_WORK):
-        device_us[_argument(work, "External id")] += work["dur"]
+    for work in trace.events(*DEVICE_WORK):
+        device_us[argument(work, "External id")] += work["dur"]
     operators = trace.events(*_OPERATORS)
-    threads: dict[Any, list[Event]] = defaultdict(list)
-    for event in (*operators, *trace.events("user_annotation", "cuda_runtime", "cuda_driver")):
-        threads[event.get("pid"), event.get("tid")].append(event)
     children: dict[int, list[Event]] = defaultdict(list)
-    for events in threads.values():
-        stack: list[Event] = []
-        for event in sorted(events, key=lambda event: (event["ts"], -event["dur"])):
-            while stack and event["ts"] + event["dur"] > stack[-1]["ts"] + stack[-1]["dur"] + _ROUNDING_US:
-                stack.pop()
-            if stack:
-                children[id(stack[-1])].append(event)
-            stack.append(event)
+    for event, parent in nested([*operators, *trace.events("user_annotation", *LAUNCHES)]):
+        if parent:
+            children[id(parent)].append(event)
 
     totals: dict[str, Row] = defaultdict(lambda: defaultdict(float))
     for operator in operators:
@@ -53,7 +57,7 @@ def op_rows(trace: Trace) -> list[Row]:
         total["calls"] += 1
         total["total_us"] += operator["dur"]
         total["self_us"] += max(0.0, operator["dur"] - sum(child["dur"] for child in inner))
-        if (link := _argument(operator, "External id")) is not None:
+        if (link := argument(operator, "External id")) is not None:
             total["device_us"] += device_us.get(link, 0.0)
     return [
         {
@@ -72,7 +76,7 @@ def kernel_rows(trace: Trace) -> list[Row]:
     return [
         {
             "name": kernel["name"],
-            "kind": "comm" if _is_comm(kernel) else "compute",
+            "kind": "comm" if is_comm(kernel) else "compute",
             "start_s": trace.epoch_s(kernel),
             "duration_s": kernel["dur"] / 1e6,
         }
@@ -82,13 +86,13 @@ def kernel_rows(trace: Trace) -> list[Row]:
 
 def _collective(op: str, start_s: float, event: Event, dtype: str | None, elements: int | None) -> Row:
     dtype, size_bytes = payload(dtype, elements)
-    ranks, duration_s = _argument(event, "Group size"), event["dur"] / 1e6
+    ranks, duration_s = argument(event, "Group size"), event["dur"] / 1e6
     share = bus_share(op, ranks)
     return {
         "start_s": start_s,
         "op": op,
         "dtype": dtype,
-        "group": _argument(event, "Process Group Name"),
+        "group": argument(event, "Process Group Name"),
         "bytes": size_bytes,
         "group_size": ranks,
         "duration_s": duration_s,
@@ -99,16 +103,16 @@ def _collective(op: str, start_s: float, event: Event, dtype: str | None, elemen
 
 def collective_rows(trace: Trace) -> list[Row]:
     """`start_s` is when the host asked for it, where the trace says so. Old traces lack the sizes."""
-    launches = {_argument(call, "correlation"): call for call in trace.events("cuda_runtime", "cuda_driver")}
+    launches = {argument(call, "correlation"): call for call in trace.events(*LAUNCHES)}
     launches.pop(None, None)
     rows = []
-    for kernel in filter(_is_comm, trace.events("kernel")):
-        op = op_name(_argument(kernel, "Collective name") or kernel["name"])
-        start_s = trace.epoch_s(launches.get(_argument(kernel, "correlation"), kernel))
-        rows.append(_collective(op, start_s, kernel, _argument(kernel, "dtype"), _argument(kernel, "In msg nelems")))
+    for kernel in filter(is_comm, trace.events("kernel")):
+        op = op_name(argument(kernel, "Collective name") or kernel["name"])
+        start_s = trace.epoch_s(launches.get(argument(kernel, "correlation"), kernel))
+        rows.append(_collective(op, start_s, kernel, argument(kernel, "dtype"), argument(kernel, "In msg nelems")))
     for label in trace.events("user_annotation"):
         if label["name"].startswith("gloo:"):
-            shapes, dtypes = _argument(label, "Input Dims"), _argument(label, "Input type")
+            shapes, dtypes = argument(label, "Input Dims"), argument(label, "Input type")
             elements = sum(math.prod(shape) for shape in shapes) if shapes else None
             dtype = dtypes[0] if dtypes else None
             rows.append(_collective(op_name(label["name"]), trace.epoch_s(label), label, dtype, elements))
@@ -124,13 +128,13 @@ def _union_us(events: Iterable[Event], origin_us: float) -> float:
 
 
 def gpu_activity(trace: Trace) -> Row | None:
-    work, kernels = trace.events(*_DEVICE_WORK), trace.events("kernel")
+    work, kernels = trace.events(*DEVICE_WORK), trace.events("kernel")
     if not kernels:
         return None
     origin_us = min(event["ts"] for event in work)
     span_us = max(event["ts"] - origin_us + event["dur"] for event in work)
-    comm_us = _union_us(filter(_is_comm, kernels), origin_us)
-    compute_us = _union_us((kernel for kernel in kernels if not _is_comm(kernel)), origin_us)
+    comm_us = _union_us(filter(is_comm, kernels), origin_us)
+    compute_us = _union_us((kernel for kernel in kernels if not is_comm(kernel)), origin_us)
     both_us = comm_us + compute_us - _union_us(kernels, origin_us)
     return {
         "span_s": span_us / 1e6,
