@@ -181,7 +181,7 @@ def test_the_launcher_prints_an_unedited_loops_table_with_its_own_verdict_and_on
         assert other_node.stderr.read() == b"cof: recorded. Open it with: cof read out\n"
     lines = done.stderr.strip().splitlines()
     assert lines[0] == "Failed: the command exited with status 3"
-    assert "cofcallbacks: failed, 1.00 s, 20 steps, 1 rank, host clock" in lines
+    assert "cofcallbacks: failed, 1.00 s, 20 steps, 1 rank" in lines
     assert (lines[-1], done.stdout) == ("cof: recorded. Open it with: cof read out", "")
     assert "No findings" not in done.stderr
 

@@ -144,4 +144,4 @@ def test_cof_run_dir_names_the_record(framework, monkeypatch, capfd):
     train(framework, [CofTimer(), CofMem()])
     assert load_run("my [record]'s/lr=0.1").summary["steps"] == 6
     table = capfd.readouterr().err
-    assert all(word in table for word in ("forward", "p95", "samples/s", "MA ", "cof read 'my [record]"))
+    assert all(word in table for word in ("forward", "whole step", "samples/s", "in use", "cof read 'my [record]"))

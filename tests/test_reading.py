@@ -37,7 +37,7 @@ def test_cof_read_prints_the_summary_that_load_run_gives():
     assert json.loads(cof("read", ".", "--json").stdout) == run.summary
     assert run.summary["step_s"] == approx(dict.fromkeys(("mean", "p50", "p95", "max"), 0.05))
     said = " ".join(cof("read", "cof").stdout.split())
-    assert "completed, 1.00 s, 20 steps, 1 rank, host clock" in said
+    assert "completed, 1.00 s, 20 steps, 1 rank" in said
     assert "forward 980.0 ms 98.0% 49.0 ms 49.0 ms" in said
 
 

@@ -95,8 +95,8 @@ def test_no_findings_is_said_only_of_a_whole_record_of_a_run_that_goes_well(fact
 def test_an_incomplete_record_is_not_shown_as_completed_alone():
     write_segment(rows={"steps": 1000})
     assert terminal().splitlines()[:2] == [
-        "cofcallbacks: completed (incomplete record), 2.00 s, 1,000 steps, 1 rank, host clock",
         "Missing from the record: rank 0 has 20 of its 1,000 rows of steps.",
+        "cofcallbacks: completed (incomplete record), 2.00 s, 1,000 steps, 1 rank",
     ]
     assert '"status incomplete"' in page()
 

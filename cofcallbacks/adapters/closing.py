@@ -25,4 +25,4 @@ def _ending(recording: Recording, place: Place) -> str:
         return f"cofcallbacks: {stage} took {recording.timeline.elapsed_s:.2f} s. Details: {command}\n"
     from cofcallbacks.report.ending import ending  # pandas and DuckDB load only now.
 
-    return ending(place.record, place.segment)
+    return ending(place.record, place.segment, recording.curves.take_boards())

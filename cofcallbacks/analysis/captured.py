@@ -1,4 +1,4 @@
-"""The summary's figures from the providers below the phases: traces, collectives, links and Valgrind."""
+"""The summary's figures from the providers below the phases: stacks, hooks, traces, collectives, links and Valgrind."""
 
 import json
 from typing import Any
@@ -6,12 +6,17 @@ from typing import Any
 import pandas as pd
 from msgspec.structs import asdict
 
+from cofcallbacks.analysis.advice.frameworks import LAUNCHED_TERMS
 from cofcallbacks.analysis.figures import Figures
 from cofcallbacks.analysis.gaps import INCOMPLETE, Gaps
 from cofcallbacks.analysis.rows import Rows
 from cofcallbacks.schema.facts import ProfileFacts
+from cofcallbacks.schema.tables import SUMS
 
 _TOP = 5
+_MODULES_MOST = 12
+_LINES_A_PHASE = 3
+_LINE_SHARE_LEAST = 0.01
 
 
 def records(table: pd.DataFrame) -> list[dict[str, Any]]:
@@ -46,6 +51,36 @@ def collective_totals(collectives: pd.DataFrame) -> list[dict[str, Any]]:
     return records(pd.DataFrame(totals).reset_index())
 
 
+def _top_modules(modules: pd.DataFrame) -> list[dict[str, Any]]:
+    """Means over the ranks that have the module, but the most bytes. Unknown on one rank is unknown."""
+    figures = {"calls": "mean", "forward_s": "mean", "backward_s": "mean", "activation_bytes": "max"}
+    numbers = modules[["name", "type", *figures]].astype(dict.fromkeys(figures, float)).set_index(["name", "type"])
+    totals = numbers.groupby(level=[0, 1]).agg(figures).mask(numbers.isna().groupby(level=[0, 1]).any()).reset_index()
+    totals["time_s"] = totals["forward_s"].fillna(0) + totals["backward_s"].fillna(0)
+    top = totals.sort_values(["time_s", "activation_bytes", "name"], ascending=[False, False, True]).head(_MODULES_MOST)
+    return records(top.drop(columns="time_s").round({"calls": 0}).astype({"calls": int, "activation_bytes": "Int64"}))
+
+
+def _top_lines(stacks: pd.DataFrame) -> list[dict[str, Any]]:
+    """The longest phase first. `seconds` is a mean over the ranks that were sampled."""
+    phase, line = ["phase", "process"], ["phase", "process", "file", "line", "function"]
+    stacks = stacks.assign(seconds=stacks["seconds"].astype(float) / stacks["rank"].nunique())
+    # Stacks without a line of the user's are part of the phase too.
+    stacks["phase_s"] = stacks.groupby(phase)["seconds"].transform("sum")
+    calls = stacks[stacks["file"].notna()].groupby([*line, "phase_s", "call"], dropna=False)["seconds"].sum()
+    lines = calls.sort_values(ascending=False, kind="stable").reset_index()
+    lines["seconds"] = lines.groupby(line, dropna=False)["seconds"].transform("sum")
+    lines = lines.drop_duplicates(line).assign(share=lambda table: table["seconds"] / table["phase_s"])
+    lines = lines.sort_values(["phase_s", *phase, "seconds"], ascending=[False, True, True, False])
+    top = lines[lines["share"] >= _LINE_SHARE_LEAST].groupby(phase).head(_LINES_A_PHASE)
+    return records(top[[*line, "call", "seconds", "share"]].astype({"line": "Int64"}))
+
+
+def _top_hooks(hooks: pd.DataFrame) -> list[dict[str, Any]]:
+    """Each as on the rank where it took longest: most loggers work on one rank only."""
+    return _top(hooks.sort_values("seconds", ascending=False, kind="stable").drop_duplicates("name"), "seconds")
+
+
 def _link_totals(links: pd.DataFrame) -> list[dict[str, Any]]:
     return records(
         links.groupby(["host", "link", "kind", "scope"], as_index=False)[["sent_bytes", "received_bytes"]].sum()
@@ -66,6 +101,9 @@ def _memcheck(errors: pd.DataFrame) -> list[dict[str, Any]]:
 
 
 _DIGESTS = {
+    "lines": _top_lines,
+    "hooks": _top_hooks,
+    "modules": _top_modules,
     "ops": top_ops,
     "kernels": top_kernels,
     "collectives": collective_totals,
@@ -87,10 +125,12 @@ def add_captured(rows: Rows, gaps: Gaps, figures: Figures) -> None:
         gpu["overlap"] = hidden_s / gpu["comm_s"] if gpu["comm_s"] else None
         if gpu["overlap"] is None:
             figures.unmeasured["gpu.overlap"] = "the trace holds no collective"
-    no_trace = rows.unmeasured("profile") or "there is no trace; add CofProfiler()"
+    remedy = LAUNCHED_TERMS["add_profiler"] if rows.was_launched else "add CofProfiler()"
+    no_trace = rows.unmeasured("profile") or f"there is no trace; {remedy}"
     figures.put("gpu", gpu, "the trace holds no GPU kernel" if any(facts.trace for facts in profiles) else no_trace)
-    digests = {name: digest(table) for name, digest in _DIGESTS.items() if len(table := rows.table(name))}
-    for name in sorted(gaps.tables.intersection(digests)):
+    tables = {name: rows.table("stacks" if name == "lines" else name) for name in _DIGESTS}
+    digests = {name: digest(tables[name]) for name, digest in _DIGESTS.items() if len(tables[name])}
+    for name in sorted(name for name in digests if SUMS.get(name, name) in gaps.tables):
         del digests[name]
         figures.unmeasured[f"captured.{name}"] = INCOMPLETE
     if rows.segment.launcher and "memcheck" in rows.segment.launcher.parsed:

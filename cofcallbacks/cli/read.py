@@ -13,6 +13,7 @@ def read(
     ],
     as_json: AsJson = False,
     segment: SegmentName = None,
+    verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Say what was not measured, and why.")] = False,
 ) -> None:
     """Show where the time went, and what to change."""
     from cofcallbacks.analysis.foreign_trace import summarise_trace
@@ -24,6 +25,6 @@ def read(
         raise InputError("A summary is of one segment. Give its number; `all` is for `cof sql` and `cof export`.")
     if path.is_file():
         trace = summarise_trace(path)
-        return print_json(trace) if as_json else print_trace_summary(console(), trace)
+        return print_json(trace) if as_json else print_trace_summary(console(), trace, verbose)
     run = load_run(path, choice)
-    return print_json(run.summary) if as_json else print_summary(console(), run.summary, run.path)
+    return print_json(run.summary) if as_json else print_summary(console(), run.summary, run.path, verbose=verbose)

@@ -1,7 +1,10 @@
 """Gathers steps into windows, and sends each window's point to the loggers and to the record's own TensorBoard file."""
 
+import contextlib
 import os
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from cofcallbacks.errors import describe, is_strict, log
 from cofcallbacks.masking import mask
@@ -10,7 +13,7 @@ from cofcallbacks.recording.entry import Entry
 from cofcallbacks.recording.job import Job
 from cofcallbacks.recording.probe_set import ProbeSet
 from cofcallbacks.recording.rank_record import RankRecord
-from cofcallbacks.recording.scalars import Scalars, Sink, Window, axis_for
+from cofcallbacks.recording.scalars import Scalars, Sink, Window, axis_for, text_to_summary_writer
 from cofcallbacks.schema.status import LOGGER, RECORD
 from cofcallbacks.store import events, paths
 
@@ -30,6 +33,8 @@ class Curves:
         self._axis: int | None = None
         self._failed: set[str] = set()
         self._own: list[Sink] = []
+        # Noted while the loggers are open: transformers forgets its writer before the findings are known.
+        self._writers: dict[int, Any] = {}
 
     def add_own_file(self) -> None:
         job, writer = self._job, self._record.writer
@@ -64,6 +69,7 @@ class Curves:
         if job.rank or not (job.sinks or self._own):
             return
         with self._cost.timed(_LOGGING):
+            self._note_writers()
             if window.steps:
                 self._axis = max(self._axis or 0, window.steps[-1].axis)
             if not (scalars := self._probes.scalars(window)):
@@ -76,6 +82,20 @@ class Curves:
                     self._record.writer.call(partial(self._write, sink, *point))
                 else:
                     self._write(sink, *point)
+
+    def take_boards(self) -> list[Callable[[str, str, int], None]]:
+        """Once the recording has closed: for each TensorBoard that got the curves, what takes a tag, text and step."""
+        writers, self._writers = self._writers.values(), {}
+        boards = [partial(text_to_summary_writer, writer) for writer in writers if hasattr(writer, "add_text")]
+        if (place := self._record.place) and (self._own or not boards):
+            boards.append(partial(events.write_text, place.record / paths.TENSORBOARD))
+        return list(boards)
+
+    def _note_writers(self) -> None:
+        for index, sink in enumerate(self._job.sinks if self._job.stage == "fit" else ()):
+            with contextlib.suppress(Exception):  # A logger that cannot make its writer is reported by `_write`.
+                if sink.writer and (writer := sink.writer()):
+                    self._writers[index] = writer
 
     def _write(self, sink: Sink, scalars: Scalars, axis: int) -> None:
         try:

@@ -2,11 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from cofcallbacks.recording.entry import Entry
 from cofcallbacks.schema import STEP_PHASES
-from cofcallbacks.store.events import scalar_event
+from cofcallbacks.store.events import scalar_event, text_event, write_text
 
 Scalars = dict[str, float]
 
@@ -17,6 +18,8 @@ class Sink(NamedTuple):
     is_tensorboard: bool = False
     # Most loggers are not safe under threads, so they are called where the trainer calls them.
     takes_any_thread: bool = False
+    # Gives the SummaryWriter behind it, which also takes text.
+    writer: Callable[[], Any] | None = None
 
 
 class Window:
@@ -48,16 +51,33 @@ class Window:
         return {**{tag: total / max(1, len(self.steps)) for tag, total in self.sums.items()}, **self.latest}
 
 
+def _is_torchs(writer: object) -> bool:
+    return type(writer).__module__ == "torch.utils.tensorboard.writer"
+
+
 def to_summary_writer(writer: Any, scalars: Scalars, axis: int) -> None:
     """As one event through torch's own writer, which earns 5 µs a step.
 
     tensorboardX has other event classes, and a subclass other plans.
     """
-    if type(writer).__module__ == "torch.utils.tensorboard.writer" and writer.file_writer:
+    if _is_torchs(writer) and writer.file_writer:
         writer.file_writer.add_event(scalar_event(scalars, axis), axis)
         return
     for tag, value in scalars.items():
         writer.add_scalar(tag, value, axis)
+
+
+def text_to_summary_writer(writer: Any, tag: str, markdown: str, step: int) -> None:
+    """One that has been closed is left so: opening it again would start a thread that nobody ends."""
+    was_closed = getattr(writer, "file_writer", True) is None
+    if was_closed and (folder := Path(getattr(writer, "logdir", None) or writer.log_dir)).is_dir():
+        write_text(folder, tag, markdown, step)
+        return
+    if _is_torchs(writer) and not was_closed:
+        writer.file_writer.add_event(text_event(tag, markdown, step), step)
+    else:
+        writer.add_text(tag, markdown, step)
+    (writer.close if was_closed else writer.flush)()
 
 
 def axis_for(sink: Sink, scalars: Scalars, axis: int, trainer_axis: int) -> tuple[Scalars, int]:

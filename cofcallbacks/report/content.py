@@ -1,16 +1,21 @@
 """A summary as labelled text, the same for the terminal and the page."""
 
 import re
+from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 from cofcallbacks.analysis.advice.sentences import Note
 from cofcallbacks.analysis.advice.voice import Voice
 from cofcallbacks.analysis.generation import NO_GENERATION
 from cofcallbacks.analysis.memory import SPLIT, fullest_gpu, is_the_hosts
-from cofcallbacks.analysis.summary_types import Digest, Failure, GpuActivity, Memory, Summary, WordedFinding, figure
+from cofcallbacks.analysis.summary_types import Digest, Failure, GpuActivity, Memory, Summary, figure
 from cofcallbacks.analysis.wording import duration, number, size
 from cofcallbacks.schema import DATA
+from cofcallbacks.schema.code import MAIN
 from cofcallbacks.schema.status import COUNTING, DEVICE_CLOCK, LOGGER, RECORD
+
+LINES = "Costliest lines, with their share of the phase"
+MODULES = "Modules in the profiled steps, each with its children"
 
 _PARTS = {
     RECORD: "the run record",
@@ -23,6 +28,7 @@ _PARTS = {
     "memory.snapshot": "memory snapshot",
     "comm.overflow": "collectives",
 }
+_BRIEF_PHASES = 5
 _GROUPS = {LOGGER: "logging to", "energy": "energy of"}
 
 
@@ -50,6 +56,18 @@ def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def nearby(path: str | Path) -> str:
+    """Relative to the working folder, where it lies below that."""
+    try:
+        return str(Path(path).relative_to(Path.cwd()))
+    except (ValueError, OSError):
+        return str(path)
+
+
+def line_of_code(file: str, line: int, function: str) -> str:
+    return f"{nearby(file)}:{line} in {function}"
+
+
 def headline(summary: Summary) -> str:
     parts = [summary["status"] + ("" if summary["complete"] else " (incomplete record)")]
     if summary["ranks"]:
@@ -57,7 +75,7 @@ def headline(summary: Summary) -> str:
             [plural(summary["steps"], "step")] if summary["stage"] == "fit" else [summary["stage"] or "no manifest"]
         )
         parts += [plural(summary["calls"], "call")] if summary["calls"] > 1 else []
-        parts += [plural(summary["ranks"], "rank"), f"{summary['clock']} clock"]
+        parts += [plural(summary["ranks"], "rank"), *([] if summary["clock"] == "host" else ["timed on the device"])]
     if summary["wall_s"] is not None:
         parts.insert(1, duration(summary["wall_s"]))
     if summary["segments"] > 1:
@@ -120,6 +138,10 @@ def is_clean(summary: Summary) -> bool:
     return bool(goes_well and saw_it_all and not summary["findings"])
 
 
+def no_findings(summary: Summary) -> str:
+    return f"No findings{' so far' if summary['making_progress'] else ''}: nothing stands out in this run."
+
+
 def phases(summary: Summary) -> Listing:
     rows = []
     for phase, total_s in summary["time_s"].items():
@@ -131,13 +153,37 @@ def phases(summary: Summary) -> Listing:
             rows.append([phase, "-", "-", *per_step])
     if step_s := summary["step_s"]:
         rows.append(["whole step", "", "", duration(step_s["p50"]), duration(step_s["p95"])])
-    return Listing("Time", ["phase", "total", "share", "p50", "p95"], rows)
+    return Listing("Time", ["phase", "total", "share", "median step", "slowest 5%"], rows)
+
+
+def facts_in_brief(summary: Summary) -> list[tuple[str, str]]:
+    """With the phases, for where their table has no room."""
+    wall_s, step_s, lines = summary["wall_s"], summary["step_s"], dict(facts(summary))
+    shares = {phase: time_s / wall_s for phase, time_s in summary["time_s"].items() if time_s and wall_s}
+    largest = sorted(shares.items(), key=lambda each: -each[1])[:_BRIEF_PHASES]
+    time = ", ".join(f"{phase} {share:.0%}" for phase, share in largest if share >= 0.005)
+    step = [step_s and f"median {duration(step_s['p50'])}", lines.pop("speed", None)]
+    lines = {"time": time, "whole step": "; ".join(part for part in step if part)} | lines
+    return [(label, text) for label, text in lines.items() if text and label != "split"]
+
+
+def inside(summary: Summary) -> list[tuple[str, str]]:
+    """The parts of validation, start-up and their like, the longest first."""
+    found = []
+    for phase, parts_s in summary.get("inside_s", {}).items():
+        parts = sorted(((part, time_s) for part, time_s in parts_s.items() if time_s), key=lambda each: -each[1])
+        found.append((phase, ", ".join(f"{part.replace('_', '-')} {duration(time_s)}" for part, time_s in parts)))
+    return [(f"in {phase}", text) for phase, text in found if text]
 
 
 def _memory_facts(memory: Memory, peak_bytes: int | None) -> list[tuple[str, str]]:
-    text = f"MA {size(memory['ma_bytes'])}, MM {size(memory['mm_bytes'])}, MR {size(memory['mr_bytes'])}"
-    if peak_bytes and is_the_hosts(memory["source"]):
+    text = f"{size(memory['ma_bytes'])} in use at the end"
+    if not is_the_hosts(memory["source"]):
+        text += f", {size(memory['mm_bytes'])} at most, {size(memory['mr_bytes'])} reserved"
+    elif peak_bytes:
         text += f"; peak resident {size(peak_bytes)}"
+    else:
+        text += f", {size(memory['mm_bytes'])} at most"
     if memory["peak_phase"]:
         text += f"; peak set in {memory['peak_phase']} at step {memory['peak_step']}"
     split = [f"{part} {size(count)}" for part in SPLIT if (count := figure(memory, f"{part}_bytes")) is not None]
@@ -145,6 +191,9 @@ def _memory_facts(memory: Memory, peak_bytes: int | None) -> list[tuple[str, str
     if gpu := fullest_gpu(memory):
         fill = f"GPU {gpu['index']} peaked at {size(gpu['peak_bytes'])} of its {size(gpu['limit_bytes'])}"
         text += f"; summed over {len(memory['devices'])} GPUs, and {fill}"
+    workers, workers_bytes = figure(memory, "workers"), figure(memory, "workers_bytes")
+    if workers:
+        text += f"; {plural(int(workers), 'loader worker')}" + (f" with {size(workers_bytes)}" if workers_bytes else "")
     return [("memory", text), *([("split", ", ".join(split))] if split else []), *snapshot]
 
 
@@ -196,11 +245,6 @@ def facts(summary: Summary) -> list[tuple[str, str]]:
     return lines
 
 
-def finding_title(finding: WordedFinding) -> str:
-    gain = f": up to {finding['speedup']:.2f}x faster without it" if finding["speedup"] else ""
-    return f"{finding['kind']}{gain}"
-
-
 def _cell(column: str, value: Any) -> str:
     if value is None:
         return "-"
@@ -208,6 +252,8 @@ def _cell(column: str, value: Any) -> str:
         return f"{size(value)}/s"
     if column.endswith("bytes"):
         return size(value)
+    if column == "share":
+        return f"{value:.0%}"
     if column.endswith("_s"):
         return duration(value)
     return f"{value:,.0f}" if isinstance(value, int | float) and column != "line" else str(value)
@@ -221,10 +267,27 @@ def listing(title: str, records: list[dict[str, Any]]) -> Listing:
     return Listing(title, header, [[_cell(column, record[column]) for column in columns] for record in records])
 
 
+def _line(line: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "phase": line["phase"] + ("" if line["process"] == MAIN else f" ({line['process']})"),
+        "share": line["share"],
+        "time_s": line["seconds"],
+        "line": line_of_code(line["file"], line["line"], line["function"]),
+        "calling": line["call"],
+    }
+
+
+def _hook(hook: dict[str, Any]) -> dict[str, Any]:
+    return {"name": hook["name"], "calls": hook["calls"], "time_s": hook["seconds"], "mostly_in": hook["costliest"]}
+
+
 def captured(summary: Digest) -> list[Listing]:
     digests = summary["captured"]
     callgrind = digests.get("callgrind", {})
     tables = {
+        LINES: [_line(line) for line in digests.get("lines", ())],
+        "Callbacks and loggers": [_hook(hook) for hook in digests.get("hooks", ())],
+        MODULES: digests.get("modules"),
         "Operators, by self time": digests.get("ops"),
         "Kernels": digests.get("kernels"),
         "Collectives, over all ranks": digests.get("collectives"),

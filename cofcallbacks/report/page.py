@@ -8,6 +8,7 @@ from plotly.offline import get_plotlyjs
 from cofcallbacks.analysis.summary_types import WordedFinding
 from cofcallbacks.report.charts import Chart
 from cofcallbacks.report.content import Listing, PlacedFailure, is_numeric
+from cofcallbacks.report.finding import shown
 
 
 @dataclass
@@ -38,7 +39,7 @@ class Page:
 
 
 _templates = jinja2.Environment(loader=jinja2.PackageLoader("cofcallbacks.report"), autoescape=True)
-_templates.globals |= {"is_numeric": is_numeric}
+_templates.globals |= {"is_numeric": is_numeric, "shown": shown}
 
 
 def render_panels(page: Page) -> str:

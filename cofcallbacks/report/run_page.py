@@ -55,7 +55,7 @@ def _panels(run: Run) -> Iterator[Panel]:
             listing=content.phases(summary),
             shares=shares,
             colours=colours,
-            notes=timed + notes("GPU"),
+            notes=[*timed, *(f"{label}: {text}" for label, text in content.inside(summary)), *notes("GPU")],
         )
     if len(table := series.phases_over_steps(rows)):
         yield Panel("Phases over steps", charts.phases_over_steps(table, colours))
@@ -68,7 +68,7 @@ def _panels(run: Run) -> Iterator[Panel]:
     if len(table := series.phases_by_rank(rows)) > 1:
         yield Panel("Ranks side by side", charts.phases_by_rank(table, colours))
     for listing in content.captured(summary):
-        yield Panel(listing.title, listing=listing)
+        yield Panel(listing.title, listing=listing, wide=listing.title in (content.LINES, content.MODULES))
     yield from _pairs("Settings", summary["settings"])
     yield from _pairs("Environment", summary["environment"])
     yield from _pairs("Not measured", dict(content.unmeasured(summary)))

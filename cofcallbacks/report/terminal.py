@@ -1,5 +1,6 @@
 """Summaries in the terminal."""
 
+import io
 import re
 import shlex
 from collections.abc import Iterable
@@ -12,11 +13,17 @@ from rich.table import Table
 from rich.text import Text
 
 from cofcallbacks.analysis.summary_types import Digest, Summary, TraceSummary
+from cofcallbacks.analysis.wording import some
 from cofcallbacks.report import content
 from cofcallbacks.report.content import Listing, PlacedFailure
+from cofcallbacks.report.finding import Shown, shown
 
 _PIPED_WIDTH = 160
 _CELL_CHARS_MOST = 90
+# Of a screen's 24, one is the blank line above, and one the prompt below.
+_CLOSING_LINES_MOST = 22
+# How many findings are shown, and whether the phases get their table. The first that fits is taken.
+_LAYOUTS = ((3, True), (3, False), (2, False))
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -73,49 +80,94 @@ def _print_failure(out: Console, failure: PlacedFailure) -> None:
     out.print()
 
 
-def print_summary(out: Console, summary: Summary, record: Path, short: bool = False) -> None:
+def _print_finding(out: Console, finding: Shown) -> None:
+    out.print(plain(finding.title), style="bold yellow")
+    cause = "; ".join(f"{label} {text}" for label, text in finding.cause)
+    lines = [finding.evidence, cause and f"Cause: {cause}", finding.advice]
+    lines += [f"Change: {finding.change}"] if finding.change else []
+    _print_trimmed(out, Padding.indent(Text(plain("\n".join(filter(None, lines)))), 2))
+
+
+def _print_verdict(out: Console, summary: Summary, short: bool, findings_most: int | None = None) -> None:
     for failure in content.failures(summary):
         _print_failure(out, failure._replace(traceback=None) if short else failure)  # Python has just printed it.
     if note := content.later_note(summary):
         out.print(note, style="yellow")
-    out.print(plain(f"cofcallbacks: {content.headline(summary)}"), style="bold")
     if not summary["complete"]:
         out.print(plain(f"Missing from the record: {summary['unmeasured']['rows']}."), style="yellow")
     if notice := content.no_step_notice(summary):
         out.print(". ".join(notice), style="bold yellow")
+    findings = summary["findings"][:findings_most]
+    for finding in findings:
+        _print_finding(out, shown(finding))
+        if not short:
+            out.print()
+    if rest := [finding["kind"] for finding in summary["findings"][len(findings) :]]:
+        out.print(plain(f"And {content.plural(len(rest), 'more finding')}: {some(rest, ', ')}."), style="yellow")
+    if content.is_clean(summary):
+        out.print(content.no_findings(summary), style="green")
+    if content.is_clean(summary) or (short and findings):
+        out.print()
+    out.print(plain(f"cofcallbacks: {content.headline(summary)}"), style="bold")
+
+
+def _print_phases(out: Console, summary: Summary) -> None:
     if summary["ranks"] and (phases := content.phases(summary)).rows:
         print_listing(out, phases, titled=False)
         out.print()
-    print_facts(out, content.facts(summary))
-    for finding in summary["findings"]:
-        out.print(f"\n{content.finding_title(finding)}", style="bold yellow")
-        _print_trimmed(out, Padding.indent(Text(plain(f"{finding['evidence']}\n{finding['advice']}")), 2))
-    if content.is_clean(summary):
-        so_far = " so far" if summary["making_progress"] else ""
-        out.print(f"\nNo findings{so_far}: nothing stands out in this run.", style="green")
+
+
+def _print_closing(out: Console, summary: Summary, record: Path, findings_most: int, has_table: bool) -> None:
+    _print_verdict(out, summary, True, findings_most)
+    if has_table:
+        _print_phases(out, summary)
+    print_facts(out, content.facts(summary) if has_table else content.facts_in_brief(summary))
+    segment = f" --segment {summary['segment']}" if summary["segments"] > 1 else ""
+    out.print(plain(f"Reopen with: cof read {shlex.quote(content.nearby(record))}{segment}"), soft_wrap=True)
+
+
+def _fitting_layout(width: int, summary: Summary, record: Path) -> tuple[int, bool]:
+    for layout in _LAYOUTS[:-1]:
+        trial = console()
+        trial.file, trial.width = (text := io.StringIO()), width
+        _print_closing(trial, summary, record, *layout)
+        if text.getvalue().count("\n") <= _CLOSING_LINES_MOST:
+            return layout
+    return _LAYOUTS[-1]
+
+
+def print_summary(out: Console, summary: Summary, record: Path, short: bool = False, verbose: bool = False) -> None:
+    """`short`: as it closes a run, on one screen."""
     if short:
-        segment = f" --segment {summary['segment']}" if summary["segments"] > 1 else ""
-        out.print(plain(f"Reopen with: cof read {shlex.quote(_nearby(record))}{segment}"), soft_wrap=True)
-    else:
-        _print_details(out, summary)
+        _print_closing(out, summary, record, *_fitting_layout(out.width, summary, record))
+        return
+    _print_verdict(out, summary, short)
+    _print_phases(out, summary)
+    print_facts(out, [*content.inside(summary), *content.facts(summary)])
+    _print_details(out, summary, verbose)
 
 
-def print_trace_summary(out: Console, summary: TraceSummary) -> None:
+def print_trace_summary(out: Console, summary: TraceSummary, verbose: bool = False) -> None:
     counts = f"{content.plural(summary['kernels'], 'kernel')}, {summary['comm_kernels']} of them NCCL"
     out.print(plain(f"{summary['trace']}: rank {summary['rank']}, {counts}"), style="bold", soft_wrap=True)
     print_facts(out, [("GPU", content.gpu_fact(summary["gpu"]))] if summary["gpu"] else [])
-    _print_details(out, summary)
+    _print_details(out, summary, verbose)
 
 
-def _print_details(out: Console, summary: Digest) -> None:
+def _print_details(out: Console, summary: Digest, verbose: bool) -> None:
     for listing in content.captured(summary):
         print_listing(out, listing)
     reasons = content.unmeasured(summary)
-    if reasons:
+    if reasons and not verbose:
+        out.print(f"\n{_unmeasured_line([names for names, _ in reasons], out.width)}", style="dim", soft_wrap=True)
+    elif reasons:
         out.print("\nNot measured", style="bold dim")
         for names, reason in reasons:
             _print_trimmed(out, Padding.indent(Text(plain(f"{names}: {reason}"), style="dim"), 2))
 
 
-def _nearby(record: Path) -> str:
-    return str(record.relative_to(Path.cwd()) if record.is_relative_to(Path.cwd()) else record)
+def _unmeasured_line(groups: list[str], width: int) -> str:
+    """As many as fit, each standing for those that share its reason."""
+    names = [plain(group.partition(", ")[0]).replace("\n", " ") for group in groups]
+    lines = (f"Not measured: {some(names, ', ', most)}. --verbose says why." for most in range(len(names), 0, -1))
+    return next((line for line in lines if len(line) <= width), "Some figures were not measured. --verbose says why.")

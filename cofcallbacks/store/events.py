@@ -29,6 +29,18 @@ def scalar_event(scalars: Mapping[str, float], step: int) -> Any:
     return event
 
 
+def text_event(tag: str, markdown: str, step: int) -> Any:
+    """For the text tab."""
+    from tensorboard.compat.proto.types_pb2 import DT_STRING
+
+    event = _event(step=step)
+    value = event.summary.value.add(tag=tag)
+    value.metadata.plugin_data.plugin_name = "text"
+    value.tensor.dtype = DT_STRING
+    value.tensor.string_val.append(markdown.encode(errors="backslashreplace"))
+    return event
+
+
 def framed(event: Any) -> bytes:
     """As it stands in a file."""
     from tensorboard.summary.writer.record_writer import RecordWriter
@@ -45,6 +57,12 @@ def file_header() -> bytes:
 def file_name(suffix: str | None = None) -> str:
     suffix = suffix or f"{int(time.time())}.{socket.gethostname()}.{os.getpid()}.cof{next(_file_numbers)}"
     return f"events.out.tfevents.{suffix}"
+
+
+def write_text(folder: Path, tag: str, markdown: str, step: int) -> None:
+    """In a file of its own, for a folder whose writer has closed."""
+    folder.mkdir(exist_ok=True)
+    (folder / file_name()).write_bytes(file_header() + framed(text_event(tag, markdown, step)))
 
 
 class EventFile:
