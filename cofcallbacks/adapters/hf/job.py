@@ -67,9 +67,8 @@ def _sinks(trainer: Any, stage: str) -> list[Sink]:
     for callback in filter(is_integration, trainer.callback_handler.callbacks):
         name = type(callback).__name__
         if hasattr(callback, "tb_writer"):
-            sinks.append(
-                Sink(name, partial(_to_tensorboard, callback, stage), is_tensorboard=True, takes_any_thread=True)
-            )
+            write, writer = partial(_to_tensorboard, callback, stage), partial(getattr, callback, "tb_writer")
+            sinks.append(Sink(name, write, is_tensorboard=True, takes_any_thread=True, writer=writer))
         else:
             sinks.append(Sink(name, partial(_to_integration, callback, weakref.ref(trainer))))
     return sinks

@@ -34,7 +34,7 @@ def is_a(instance: object, class_name: str) -> bool:
 def _log_dir(trainer: Any) -> str:
     """`trainer.log_dir`, without its broadcast."""
     first: Any = trainer.loggers[0] if trainer.loggers else None
-    if is_a(first, "TensorBoardLogger") or is_a(first, "CSVLogger"):
+    if is_a(first, "TensorBoardLogger") or _is_a(first, "CSVLogger"):
         return str(first.log_dir)
     # MLflow takes every folder in its store for an experiment, and reports ours as malformed.
     save_dir = None if is_a(first, "MLFlowLogger") else getattr(first, "save_dir", None)
@@ -43,9 +43,10 @@ def _log_dir(trainer: Any) -> str:
 
 def sink_of(logger: Any) -> Sink:
     name = type(logger).__name__
+    writer = (lambda: logger.experiment) if is_a(logger, "TensorBoardLogger") else None
     if name == "TensorBoardLogger" and not private.tag_prefix(logger):
-        return Sink(name, lambda scalars, axis: to_summary_writer(logger.experiment, scalars, axis), True, True)
-    return Sink(name, logger.log_metrics, is_a(logger, "TensorBoardLogger"))
+        return Sink(name, lambda scalars, axis: to_summary_writer(logger.experiment, scalars, axis), True, True, writer)
+    return Sink(name, logger.log_metrics, writer is not None, writer=writer)
 
 
 def describe_job(trainer: Any, stage: str) -> Job:

@@ -89,7 +89,7 @@ def _to_writer(writer: Any, scalars: Scalars, axis: int) -> None:
 
 
 def _writer_sink(writer: object) -> Sink:
-    return Sink(type(writer).__name__, partial(_to_writer, writer), is_tensorboard=True, takes_any_thread=True)
+    return Sink(type(writer).__name__, partial(_to_writer, writer), True, takes_any_thread=True, writer=lambda: writer)
 
 
 def _subclasses(kind: type) -> Iterator[type]:
