@@ -7,6 +7,7 @@ import json
 import pickle
 import time
 import weakref
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -158,6 +159,7 @@ def test_a_checkpoints_second_pass_is_backward_time_of_the_modules_that_run_agai
 
 
 @counts_bytes
+@pytest.mark.slow
 def test_the_users_saved_tensor_hooks_run_as_often_as_without_us():
     def under_hooks(train):
         calls = []
@@ -171,6 +173,17 @@ def test_the_users_saved_tensor_hooks_run_as_often_as_without_us():
     assert calls == plain_calls
     assert table["activation_bytes"].dropna().to_dict() == {"blocks.*.slow": 0}
     assert "saved_tensors_hook" in unmeasured()["modules.activation_bytes"]
+
+
+@counts_bytes
+def test_what_a_selective_checkpoint_keeps_is_unknown_and_not_zero():
+    def model():
+        contexts = partial(torch.utils.checkpoint.create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
+        return Net(lambda block, x: checkpoint(block.mlp[0], x, use_reentrant=False, context_fn=contexts)[:, :WIDTH])
+
+    weights, table = profiled(model())
+    assert are_equal(weights, fit(model()))
+    assert table["activation_bytes"].dropna().to_dict() == {"first": BATCH_BYTES}
 
 
 def test_torch_still_notices_a_saved_tensor_that_was_changed_and_func_still_works():
@@ -206,7 +219,7 @@ def test_an_error_in_the_window_leaves_torch_as_it_was():
     assert nn.Module._call_impl is TORCHS_CALL
 
 
-@pytest.mark.parametrize("compiled_at", [0, 2])
+@pytest.mark.parametrize("compiled_at", [0, pytest.param(2, marks=pytest.mark.slow)])
 def test_compiled_code_is_not_compiled_again_and_the_summary_says_why_it_has_no_rows(compiled_at):
     def graphs(train):
         def compile_blocks(step):

@@ -32,7 +32,7 @@ _NO_CALL = "no module of the model was called in the profiled steps"
 _NO_KERNEL = "the trace holds no kernel of the device"
 _THREADS = "several threads built the graph, so its nodes cannot be matched to modules"
 _OLD_TORCH = "this torch cannot show what is saved for backward without unpacking it; upgrade it"
-_PACKED = "some modules save what has no plain size, such as a sparse tensor or what a saved_tensors_hook packed"
+_PACKED = "some modules save what has no plain size: sparse, or held by a saved_tensors_hook or a selective checkpoint"
 
 
 def _label(index: int) -> str:

@@ -55,6 +55,7 @@ def saved_by(node: Any) -> Iterator[object]:
         except RuntimeError:  # A backward pass within the module has freed them.
             continue
         for slot in filter(None, slots if isinstance(slots, tuple) else [slots]):
-            # A checkpoint leaves a placeholder, and makes the tensor again in backward.
-            if slot.data is not None and getattr(slot.unpack_hook, "__module__", None) != "torch.utils.checkpoint":
+            # A checkpoint leaves a placeholder, and keeps nothing. A selective one keeps some in a dispatch mode.
+            is_a_placeholder = getattr(slot.unpack_hook, "__module__", None) == "torch.utils.checkpoint"
+            if slot.data is not None and (not is_a_placeholder or torch._C._len_torch_dispatch_stack()):
                 yield slot.data
