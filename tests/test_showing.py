@@ -260,7 +260,7 @@ def test_the_text_tab_has_the_whole_finding():
 
 
 @pytest.mark.trainer
-@pytest.mark.parametrize("has_logger", [True, False])
+@pytest.mark.parametrize("has_logger", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_a_trainers_findings_go_where_its_curves_go(framework, has_logger):
     from lightning.pytorch.loggers import TensorBoardLogger
 
@@ -305,7 +305,7 @@ def test_a_board_that_raises_or_hangs_costs_only_its_own_text(lenient, monkeypat
     write_segment()
     sent, go = [], threading.Event()
     assert "No findings" in ending(Path("cof"), 1, [lambda *post: 1 / 0, lambda *post: sent.append(post)])
-    assert (len(sent), "ZeroDivisionError" in caplog.text) == (1, True)
+    assert ([step for _, _, step in sent], "ZeroDivisionError" in caplog.text) == ([20], True)
     monkeypatch.setattr(board, "_WAIT_S", 0.01)
     assert "No findings" in ending(Path("cof"), 1, [lambda *post: go.wait()])
     go.set()

@@ -36,9 +36,10 @@ def ending(record: Path, number: int, boards: Sequence[Board] | None = None) -> 
         time.sleep(min(_RANKS_WAIT_S / 2, _PAUSE_A_RANK_S * (len(segment.statuses) + len(late))))
     if sum(file.stat().st_size for _, file in segment.files("steps")) > _READ_BYTES_MOST:
         return f"\ncofcallbacks: the record is too long to summarise here. Open it with: cof read {record}\n"
-    summary = Run(record, number).summary
+    run = Run(record, number)
+    summary, steps = run.summary, run.rows.steps["step"]
     boards = [partial(events.write_text, record / paths.TENSORBOARD)] if boards is None else boards
-    post_findings(summary, boards, max((status.step for status in segment.statuses.values()), default=0))
+    post_findings(summary, boards, int(steps.max()) if len(steps) else 0)
     out = console(stderr=True)
     out.width = min(out.width, _WIDTH_MOST)
     # rich answers a broken pipe by pointing stdout at /dev/null and exiting, so it never gets the real stream.
