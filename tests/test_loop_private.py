@@ -11,6 +11,7 @@ from torch import nn
 
 from cofcallbacks.adapters.loop import private
 from cofcallbacks.adapters.loop.targets import TARGETS
+from cofcallbacks.probes.torch_private import has_compiled
 
 pytestmark = pytest.mark.trainer
 
@@ -39,10 +40,10 @@ def test_the_classes_that_dynamo_never_asks():
 
     assert [kind in private.classes_that_dynamo_never_asks() for kind in (nn.Linear, Own)] == [True, False]
     torch.compiler.reset()
-    assert not private.has_compiled()
+    assert not has_compiled()
     compiled = torch.compile(layer := nn.Linear(1, 1), backend="eager")
     compiled(torch.ones(1))
-    assert private.has_compiled()
+    assert has_compiled()
     assert private.unwrapped(nn.DataParallel(compiled)) is layer
     assert type(compiled) in private.classes_that_dynamo_never_asks()
 

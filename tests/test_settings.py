@@ -22,7 +22,7 @@ from torch.nn.modules import module as modules
 from cofcallbacks import CofTimer, cofrecord, load_run
 from cofcallbacks.analysis.advice import on_machine, on_settings
 from cofcallbacks.analysis.advice.voice import Voice
-from cofcallbacks.probes import settings_private
+from cofcallbacks.probes import torch_private
 from cofcallbacks.schema.host import SettingFacts
 
 pytestmark = pytest.mark.filterwarnings("ignore:Anomaly Detection has been enabled")
@@ -111,7 +111,7 @@ def test_the_look_changes_no_weight_and_enters_no_copy():
 def test_a_compiled_model_is_not_looked_into():
     torch.compiler.reset()
     torch.optim.AdamW(nn.Linear(1, 1).parameters()).zero_grad()
-    assert not settings_private.compiles()
+    assert not torch_private.uses_dynamo()
     graphs = []
     model = torch.compile(nn.Linear(4, 4), backend=lambda graph, inputs: (graphs.append(1), graph)[1], fullgraph=True)
     with warnings.catch_warnings():

@@ -24,6 +24,7 @@ _STEP_COLUMNS = ("step", "start_s", *_COUNTS, "elements", "host_step_s", "gc_s",
 _COUNTED_LEAST = 0.5
 # In a loop, a step without a count has often trained on an earlier step's batch, and so is unlike the counted ones.
 _COUNTED_LEAST_IN_A_LOOP = 0.9
+_PROVIDERS = {"CofTimer": "time", "CofMem": "mem", "CofEnergy": "energy"}
 _LAGS = ("lag_forward_s", "lag_backward_s")
 
 
@@ -202,6 +203,8 @@ class Rows:
         return {rank: facts for rank, status in self.segment.statuses.items() if (facts := status.facts_of(kind))}
 
     def absent(self, callback: str) -> str:
+        if self.segment.statuses and self.was_launched:
+            return f"{_PROVIDERS[callback]} was not among the providers; name it with -p, or in a grid's `providers`"
         if self.segment.statuses:
             return f"{callback} was not among the callbacks"
         return "no rank's status can be read" if self.segment.ranks else "no training was recorded"

@@ -16,7 +16,7 @@ from cofcallbacks.patching import Patches
 from cofcallbacks.probes import modules_private as private
 from cofcallbacks.probes.modules_names import named_modules
 from cofcallbacks.probes.modules_saved import SavedBytes
-from cofcallbacks.probes.torch_private import on_compile
+from cofcallbacks.probes.torch_private import on_compile, uses_dynamo
 from cofcallbacks.recording.probe import Context
 from cofcallbacks.schema.modules import ModuleRow
 from cofcallbacks.traces.file import Trace
@@ -60,14 +60,14 @@ class ModuleWatch:
         if self._stands_by:
             return
         self._stands_by = True
-        if not private.uses_dynamo():
+        if not uses_dynamo():
             self._patches.put(Module, private.CALL, self._stand_in(getattr(Module, private.CALL)))
             self._listening.on_undo(on_compile(self._give_way))
 
     def start(self) -> None:
         model = self._job.model() if self._stands_by or self._job.knows_model_at_once else None
         self.stand_by()
-        if model is None or private.uses_dynamo():
+        if model is None or uses_dynamo():
             self._out.lack(ModuleRow.table, _NO_MODEL if model is None else _COMPILED)
             self.stop()
             return

@@ -1,6 +1,5 @@
 """The private parts of torch that measuring by module needs. tests/test_modules.py fails when one moves."""
 
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,13 +12,6 @@ CALL = "_call_impl"
 WRAPPED = ("_forward_module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 
 _saved_names: dict[type, list[str]] = {}
-
-
-def uses_dynamo() -> bool:
-    """Whether torch.compile has been given anything, even if that has yet to run."""
-    backends = getattr(sys.modules.get("torch._dynamo.eval_frame"), "cached_backends", {})
-    codes = getattr(sys.modules.get("torch._dynamo.convert_frame"), "input_codes", None)
-    return any(backends.values()) or bool(getattr(codes, "seen", None))
 
 
 def is_traced() -> bool:

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from cofcallbacks.patching import Method, Patches
-from cofcallbacks.probes import settings_private
+from cofcallbacks.probes import settings_private, torch_private
 from cofcallbacks.probes.settings_passes import PassLook, Precision, slowdown_on_cpu
 from cofcallbacks.recording.probe import Probe
 from cofcallbacks.schema.host import SettingFacts
@@ -63,7 +63,7 @@ class SettingsProbe(Probe):
         else:
             self._is_looking = True
             self._read_optimizers()
-            if settings_private.compiles():
+            if torch_private.uses_dynamo():
                 self.context.out.lack("settings.compute_dtype", None if "compute_dtype" in self._told else _COMPILED)
             else:
                 self._look.begin()

@@ -1,6 +1,5 @@
 """The private parts of torch that show what its settings cost. tests/test_settings.py fails when one moves."""
 
-import sys
 import time
 from collections.abc import Callable
 from typing import Any, cast
@@ -23,12 +22,6 @@ def time_anomaly_stacks(patches: Patches, took: Callable[[float], None]) -> None
         return frames[:-1] if frames and "timed_format_stack" in frames[-1] else frames
 
     patches.put(torch.fx.traceback, "format_stack", timed_format_stack)
-
-
-def compiles() -> bool:
-    """Whether torch.compile has been called, even if nothing has run through it yet."""
-    backends = getattr(sys.modules.get("torch._dynamo.eval_frame"), "cached_backends", {})
-    return any(map(callable, backends.values()))  # Keeping dynamo out of a function, as optimizers do, adds None.
 
 
 def unused_parameters_bytes(ddp: Any) -> int | None:

@@ -24,6 +24,17 @@ def on_compile(listener: Callable[..., None]) -> Callable[[], None]:
     return stop
 
 
+def has_compiled() -> bool:
+    return bool(getattr(getattr(sys.modules.get("torch._dynamo.convert_frame"), "input_codes", None), "seen", None))
+
+
+def uses_dynamo() -> bool:
+    """Whether torch.compile has been given anything, even if that has yet to run."""
+    backends = getattr(sys.modules.get("torch._dynamo.eval_frame"), "cached_backends", {})
+    # Keeping dynamo out of a function, as optimizers do, adds None.
+    return any(map(callable, backends.values())) or has_compiled()
+
+
 def guard_failures() -> dict[CodeType, list[str]]:
     """By function, why each of its compiled forms has failed to fit, in order."""
     failures = getattr(sys.modules.get("torch._dynamo.utils"), "guard_failures", {})

@@ -72,4 +72,14 @@ class CommFacts(Facts):
 
 
 # Those that every reader knows.
-FACTS = (MemoryFacts, FlopsFacts, EnergyFacts, ProfileFacts, CommFacts, HostFacts, SettingFacts, HolderFacts, AgeingFacts)
+FACTS = (
+    MemoryFacts,
+    FlopsFacts,
+    EnergyFacts,
+    ProfileFacts,
+    CommFacts,
+    HostFacts,
+    SettingFacts,
+    HolderFacts,
+    AgeingFacts,
+)

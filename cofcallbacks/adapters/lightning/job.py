@@ -34,7 +34,7 @@ def is_a(instance: object, class_name: str) -> bool:
 def _log_dir(trainer: Any) -> str:
     """`trainer.log_dir`, without its broadcast."""
     first: Any = trainer.loggers[0] if trainer.loggers else None
-    if is_a(first, "TensorBoardLogger") or _is_a(first, "CSVLogger"):
+    if is_a(first, "TensorBoardLogger") or is_a(first, "CSVLogger"):
         return str(first.log_dir)
     # MLflow takes every folder in its store for an experiment, and reports ours as malformed.
     save_dir = None if is_a(first, "MLFlowLogger") else getattr(first, "save_dir", None)

@@ -16,7 +16,7 @@ from cofcallbacks.adapters.loop.private import CALL_IN_PLACE, ModelCalls, never_
 from cofcallbacks.adapters.loop.targets import TARGETS, Event
 from cofcallbacks.importing import after_import
 from cofcallbacks.patching import Method, Patches
-from cofcallbacks.probes.torch_private import on_compile
+from cofcallbacks.probes.torch_private import has_compiled, on_compile
 
 # Told the call's result, or else its error.
 End = Callable[[object, BaseException | None], None]
@@ -74,7 +74,7 @@ class Hooks:
         self._patches.on_undo(self._on_classes.undo)
         self._patches.on_undo(private.let_optimizer_hooks_run())
         self._is_clear_of_dynamo = False
-        if private.has_compiled():
+        if has_compiled():
             self._get_clear_of_dynamo()
         else:
             self._on_classes.put(Module, CALL_IN_PLACE, self.model_calls)

@@ -46,10 +46,6 @@ def let_optimizer_hooks_run() -> Callable[[], None]:
     return lambda: _set_skipped(_OPTIMIZER_STEP, False)
 
 
-def has_compiled() -> bool:
-    return bool(getattr(getattr(sys.modules.get("torch._dynamo.convert_frame"), "input_codes", None), "seen", None))
-
-
 def classes_that_dynamo_never_asks() -> list[type]:
     """Module's subclasses without a `__call__` of their own, such as transformers' layers have.
 

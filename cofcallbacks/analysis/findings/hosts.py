@@ -57,6 +57,16 @@ def at_times(host: Host, values: "pd.Series[float]", times_s: "pd.Series[float]"
     return pd.Series(values.to_numpy()[places], index=times_s.index)
 
 
+def waited_s(case: Case, steps: pd.DataFrame) -> "pd.Series[float]":
+    """About how long each of these steps waited for a CPU. A GPU with work queued would not have noticed."""
+    waits_s = pd.Series(0.0, index=steps.index)
+    for rank, host in hosts(case).items() if not case.rows.on_device else ():
+        own = steps[steps["rank"] == rank]
+        shares = at_times(host, host.windows["cpu_wait_share"].fillna(0), own["start_s"] + own["step_s"] / 2)
+        waits_s[own.index] = shares * own["step_s"]
+    return waits_s
+
+
 def strangers_cpus(host: Host, all_hosts: dict[int, Host]) -> "pd.Series[float]":
     """For each window, how many of its CPUs were kept busy by processes that are not of the job."""
     cpus, middles_s = host.windows["other_cpus"], host.windows["end_s"] - host.windows["duration_s"] / 2

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from cofcallbacks.analysis.advice.on_time import Evidence, Remedy
 from cofcallbacks.analysis.findings.blame import blame, place_name
 from cofcallbacks.analysis.findings.case import LOST_LEAST_S, Case, Change, Finding
+from cofcallbacks.analysis.findings.hosts import waited_s
 from cofcallbacks.analysis.findings.loading import lines_of_loading
 from cofcallbacks.analysis.summary_types import Place
 from cofcallbacks.schema import BACKWARD, DATA, FORWARD, FORWARD_BACKWARD, OPTIMIZER
@@ -77,6 +78,10 @@ def slowdown(case: Case) -> Finding | None:
     lost_s = min(float(times_s.mean()) * steps, case.over_the_run_s("step")) - base_s * steps
 
     early, late = by_step.head(piece), by_step.tail(piece)
+    waits_s = [waited_s(case, case.usual[case.usual["step"].isin(each.index)]).mean() for each in (early, late)]
+    # On a busy machine, steps that the script has slowed wait longer too, but no larger a share of their time.
+    if last_s - waits_s[1] < _RISE_LEAST * (first_s - waits_s[0]):
+        return None
     phase, middle = case.grown_phase(late, early), np.median(middles) if is_steady else jumped_at or 0
     main, workers = (case.usual_stacks(phase, process) for process in (MAIN, WORKER))
     main, workers = main[main["last_step"] >= middle], workers[workers["last_step"] >= middle]

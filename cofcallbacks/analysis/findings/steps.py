@@ -8,6 +8,7 @@ from cofcallbacks.analysis.advice.on_time import Evidence, Remedy
 from cofcallbacks.analysis.findings.blame import blame
 from cofcallbacks.analysis.findings.case import LOST_LEAST_S, Case, Change, Figures, Finding
 from cofcallbacks.analysis.findings.code import remedy_for
+from cofcallbacks.analysis.findings.hosts import waited_s
 from cofcallbacks.analysis.findings.loading import lasting_workers, lines_of_loading
 from cofcallbacks.analysis.summary_types import Place
 from cofcallbacks.schema import BACKWARD, DATA, FORWARD, FORWARD_BACKWARD, LOSS_CHECK_STEPS, OTHER
@@ -69,6 +70,8 @@ def stall(case: Case) -> Finding | None:
     excess_s = case.excess_s(stalls)
     if (lost_s := excess_s.sum()) < LOST_LEAST_S:
         return None
+    if stalls["step_s"].sum() - waited_s(case, stalls).sum() < (stalls["step_s"] - excess_s).sum() + lost_s / 3:
+        return None  # The machine was busy just then.
     worst = stalls.loc[excess_s.sort_values().index].iloc[-1]
     phase = case.grown_phase(stalls, case.usual)
     figures: Figures = {"stalls": len(stalls), "steps": case.summary["steps"], "lost_s": lost_s, "phase": phase}
