@@ -1,11 +1,14 @@
 """CofMem's part: samples memory at boundaries, as often as the budget allows."""
 
 import pickle
+from collections.abc import Callable
 
-from cofcallbacks.devices.host_memory import host_limit_bytes
+from cofcallbacks.devices.host_memory import HostMemory, host_limit_bytes
 from cofcallbacks.devices.memory import MemoryReading
-from cofcallbacks.errors import Unavailable
+from cofcallbacks.errors import Unavailable, give_up
+from cofcallbacks.masking import mask_text
 from cofcallbacks.probes import memory_split
+from cofcallbacks.probes.holders import HolderSearch
 from cofcallbacks.probes.memory_peak import Peak
 from cofcallbacks.recording.budget import Account
 from cofcallbacks.recording.probe import Position, Probe
@@ -20,12 +23,15 @@ FIRST_STEPS = 3
 FULL_INTERVAL_STEPS = 100
 # Between them, one sample at the start of a step shows the trend.
 RESTING_INTERVAL_STEPS = 10
-# A sample costs some hundred µs. After the first full interval, steps this fast get these two intervals instead.
+# A sample costs some hundred µs. After the first few hundred, steps this fast get these two intervals instead.
 _FAST_STEP_S = 0.01
+_FAST_FROM_STEPS = 200
 _FAST_INTERVALS_STEPS = (5000, 100)
 _SAMPLES_A_FULL_STEP = 10
+# Once something is seen to grow, so many steps are each sampled, to show where a short epoch frees it.
+_CLOSE_STEPS = 100
 _SNAPSHOT = "memory_snapshot.pickle"
-MEMORY, SPLIT = Account("memory", 0.005, 0.5), Account("split", 0.001, 0.1)
+MEMORY, SPLIT = Account("memory", 0.005, 0.5), Account("split", 0.0008, 0.1)
 
 
 def memory_row(at: Position, phase: str, source: str, reading: MemoryReading, mm_bytes: int) -> MemoryRow:
@@ -49,6 +55,8 @@ class MemoryProbe(Probe):
         self._forward_from_bytes: int | None = None
         self._sampled_last_boundary = False
         self._latest: Scalars = {}
+        self._holders: HolderSearch | None = None
+        self._close_steps_left = _CLOSE_STEPS
 
     def start(self) -> None:
         if self.context.is_first_call:
@@ -58,26 +66,30 @@ class MemoryProbe(Probe):
         if self._snapshots:
             self._start_history()
         self._sample(self.context.at.phase, spans_phases=not self.context.is_first_call)
+        self._search(self._resume)
 
     def wake(self, step: int) -> None:
         now_s = self.context.at.last_s
         if self._first_step is None:
             self._first_step = step
         steps = step - self._first_step
-        is_fast = steps >= FULL_INTERVAL_STEPS and now_s - self._woken_s < _FAST_STEP_S * (step - self._woken_step)
+        is_fast = steps >= _FAST_FROM_STEPS and now_s - self._woken_s < _FAST_STEP_S * (step - self._woken_step)
         self._woken_step, self._woken_s = step, now_s
         full_steps, resting_steps = _FAST_INTERVALS_STEPS if is_fast else (FULL_INTERVAL_STEPS, RESTING_INTERVAL_STEPS)
         was_due = steps <= FIRST_STEPS or (step - 1) % full_steps == 0
         # A loop's second model may join late, and be freed before the end.
         if steps and (was_due or (steps < FULL_INTERVAL_STEPS and not self.context.job.knows_model_at_once)):
             self._note_state(always=self._facts.optimizer_bytes is None)
-        self._sample(OTHER, spans_phases=not self.watching and steps > 0, resting=True)
+        if reading := self._sample(OTHER, spans_phases=not self.watching and steps > 0, resting=True):
+            self._search(lambda holders: holders.rested(reading, step, steps))
         is_due = steps < FIRST_STEPS or step % full_steps == 0
         self.watching = self._resets or (is_due and self.context.cost.allows(MEMORY, _SAMPLES_A_FULL_STEP))
         self.wake_step = step + 1 if is_due or self._resets else step - step % resting_steps + resting_steps
+        self._search(lambda holders: self._follow_growth(holders, step))
 
     def boundary(self, ended: str, entering: str) -> None:
         reading = self._sample(ended, spans_phases=self._spans_phases())
+        self._search(lambda holders: holders.boundary(None if self._spans_phases() else ended, entering))
         if ended == FORWARD and reading:
             self._note_activations(reading)
         self._forward_from_bytes = reading.ma_bytes if entering == FORWARD and reading else None
@@ -98,7 +110,8 @@ class MemoryProbe(Probe):
 
     def loops_ended(self) -> None:
         """The last sample is taken now: Lightning's teardown moves the model off the device."""
-        self._sample(self.context.at.phase, self._spans_phases(), always=self.context.is_first_call)
+        reading = self._sample(self.context.at.phase, self._spans_phases(), always=self.context.is_first_call)
+        self._search(lambda holders: holders.finish(reading, ran_out=False))
         if self._first_step is not None:
             self._note_state(always=not self._facts.optimizer_bytes)
 
@@ -113,10 +126,13 @@ class MemoryProbe(Probe):
                 self._note_state(always=True)
                 self._note_gradients(always=True)
                 self._save_snapshot()
+                self._search(lambda holders: holders.finish(reading, ran_out=True))
         self._peak.follow_counter(self.memory.peak_bytes())
         self._publish()
 
     def release(self) -> None:
+        if self._holders:
+            self._holders.release()
         if self._owns_unreported_peak:
             self._owns_unreported_peak = False
             self.context.job.device.peak_owner.give_back()
@@ -130,6 +146,31 @@ class MemoryProbe(Probe):
         self._owns_unreported_peak = device.peak_owner.take()
         self._peak = Peak(self.memory, self._resets, self._owns_unreported_peak)
         self._facts = MemoryFacts(self.memory.source, self.memory.limit_bytes(), host_limit_bytes())
+        device_kind = None if isinstance(self.memory, HostMemory) else self.context.job.tensor_kind
+        self._holders = HolderSearch(self.context, self.memory, device_kind)
+
+    def _search(self, call: Callable[[HolderSearch], None]) -> None:
+        """The look meets objects of every kind. A fault in it must not cost the samples."""
+        if holders := self._holders:
+            try:
+                call(holders)
+            except Exception as error:
+                self._holders = None
+                holders.release()
+                self.context.out.lack("memory.holders", mask_text(give_up("the look at what holds memory", error)))
+
+    def _resume(self, holders: HolderSearch) -> None:
+        holders.context = self.context
+        holders.boundary(None, self.context.at.phase)
+
+    def _follow_growth(self, holders: HolderSearch, step: int) -> None:
+        if holders.wants_boundaries(step):
+            self.watching = True
+            holders.boundary(None, OTHER)
+        is_close = holders.has_found and self._close_steps_left > 0
+        self._close_steps_left -= is_close
+        if is_close or holders.wants_next_step(step):
+            self.wake_step = step + 1
 
     def _start_history(self) -> None:
         try:

@@ -3,6 +3,7 @@
 from cofcallbacks.devices.memory import Memory, MemoryReading
 from cofcallbacks.schema import MIB, SPAN_PHASES
 from cofcallbacks.schema.facts import MemoryFacts
+from cofcallbacks.schema.holders import EVALUATIONS
 
 # Python's own small objects move the heap in every phase, and loading a library raises the resident size.
 _HEAP_RISE_BYTES = MIB
@@ -21,13 +22,26 @@ class Peak:
         self._place: tuple[str | None, int | None] = None, None
         self._highest_ma_bytes = self._blamed_bytes = 0
         self._last: MemoryReading | None = None
+        self._training_bytes: int | None = None
 
     def fill(self, facts: MemoryFacts) -> None:
         facts.peak_phase, facts.peak_step = self._place
         facts.peak_bytes, facts.inherited_peak_bytes = self._peak_bytes, self._inherited_bytes
+        facts.training_peak_bytes = self._training_bytes if facts.peak_phase in EVALUATIONS else None
 
     def take(self, reading: MemoryReading, phase: str | None, step: int) -> int:
         """MM, with this reading taken in."""
+        before_bytes = self._peak_bytes
+        mm_bytes = self._take(reading, phase, step)
+        # An evaluation before the first step has no training to be held against.
+        is_evaluation = phase in EVALUATIONS and step > 0
+        if self._place[0] not in EVALUATIONS:
+            self._training_bytes = None
+        elif is_evaluation and self._training_bytes is None:
+            self._training_bytes = before_bytes
+        return mm_bytes
+
+    def _take(self, reading: MemoryReading, phase: str | None, step: int) -> int:
         place = phase, step if phase else None
         if reading.peak_bytes is not None:
             if self.follow_counter(reading.peak_bytes):

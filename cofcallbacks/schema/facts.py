@@ -24,6 +24,8 @@ class MemoryFacts(Facts):
     inherited_peak_bytes: int | None = None
     peak_phase: str | None = None
     peak_step: int | None = None
+    # Where an evaluation set the peak: what it had been until an evaluation first raised it.
+    training_peak_bytes: int | None = None
     parameters_bytes: int | None = None
     gradients_bytes: int | None = None
     optimizer_bytes: int | None = None

@@ -1,7 +1,47 @@
 """What a look at the process found to hold its memory."""
 
+from msgspec import Struct
+
+from cofcallbacks.schema import PREDICT, TEST, VALIDATION
 from cofcallbacks.schema.kinds import Facts
+
+EVALUATIONS = (VALIDATION, TEST, PREDICT)
+
+
+class Holder(Struct, omit_defaults=True):
+    """A container that was larger at one look than at the one before. Its sizes are estimates from a sample."""
+
+    owner: str
+    # The attributes below it that grew, such as a metric's states.
+    parts: tuple[str, ...] = ()
+    # At the latest look at which it had grown. `items` is None for a tensor, an array or a text.
+    step: int = 0
+    items: int | None = None
+    items_most: int | None = None
+    # Summed over the times that it grew: what it gained, and what the whole process did.
+    times: int = 0
+    host_bytes: int = 0
+    device_bytes: int = 0
+    process_host_bytes: int = 0
+    process_device_bytes: int = 0
+    grew_last_time: bool = False
+    # An autograd graph cannot be weighed without unpacking it, so it is not in the sizes.
+    keeps_graphs: bool = False
+    is_metric: bool = False
+    phase: str | None = None
+
+
+class DatasetObjects(Struct):
+    """A dataset's container of Python objects, whose pages a forked worker copies by reading them."""
+
+    owner: str
+    items: int
+    size_bytes: int
 
 
 class HolderFacts(Facts):
     key = "holders"
+    looks: int = 0
+    between_steps: tuple[Holder, ...] = ()
+    in_evaluation: tuple[Holder, ...] = ()
+    dataset: DatasetObjects | None = None
