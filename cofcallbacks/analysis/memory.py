@@ -1,5 +1,6 @@
 """The summary's memory figures."""
 
+import pandas as pd
 from msgspec.structs import asdict
 
 from cofcallbacks.analysis.figures import Figures
@@ -42,6 +43,29 @@ def spare_gpu(memory: Memory) -> dict[str, float]:
     }
 
 
+def workers_rows(rows: Rows, rank: int) -> pd.DataFrame:
+    """The windows in which the workers were measured, in order."""
+    table = rows.table("host")
+    own = table[table["rank"] == rank].sort_values("start_s")
+    return own[["step", "workers", "workers_bytes"]].dropna().astype(float)
+
+
+def _workers(rows: Rows, rank: int, figures: Figures) -> dict[str, int | None]:
+    table, status = workers_rows(rows, rank), rows.segment.statuses[rank]
+    has_some = any(status.settings.get(name) for name in ("num_workers", "dataloader_num_workers"))
+    if table.empty or (has_some and not table["workers"].any()):
+        reason = rows.unmeasured("host.workers") or rows.unmeasured("host") or "no sample of the workers was recorded"
+        figures.unmeasured |= dict.fromkeys(("memory.workers", "memory.workers_bytes"), reason)
+        return {"workers": None, "workers_bytes": None}
+    most = table.sort_values(["workers_bytes", "workers"]).iloc[-1]
+    return {name: int(most[name]) for name in ("workers", "workers_bytes")}
+
+
+def with_workers_bytes(memory: Memory | None, peak_bytes: int) -> int:
+    """The workers take from the same memory as the training process only where that trains on the host."""
+    return peak_bytes + ((memory["workers_bytes"] or 0) if memory and is_the_hosts(memory["source"]) else 0)
+
+
 def _add_launchers_peak(rows: Rows, figures: Figures) -> None:
     launchers = rows.segment.launchers
     figures.lack(rows.absent("CofMem"), "memory")
@@ -79,6 +103,7 @@ def add_memory(rows: Rows, figures: Figures, failed_rank: int | None) -> None:
         **{name: int(last[name]) for name in ("ma_bytes", "mm_bytes", "mr_bytes", "rss_bytes")},
         **{name: getattr(facts, name) for name in ("source", "limit_bytes", "peak_phase", "peak_step")},
         **{f"{part}_bytes": getattr(facts, f"{part}_bytes") for part in SPLIT},
+        **_workers(rows, rank, figures),
         **{name: value for name in ("allocator_retries", "snapshot") if (value := getattr(facts, name)) is not None},
         **({"devices": [asdict(gpu) for gpu in facts.devices]} if facts.devices else {}),
     }

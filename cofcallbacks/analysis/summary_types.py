@@ -57,6 +57,9 @@ class Memory(_DeviceMemory):
     gradients_bytes: int | None
     optimizer_bytes: int | None
     activations_bytes: int | None
+    # The loader's workers, and what they did not share with the training process, when that was most.
+    workers: int | None
+    workers_bytes: int | None
 
 
 class _SecondSensor(TypedDict, total=False):

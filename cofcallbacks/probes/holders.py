@@ -5,6 +5,7 @@ import types
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from cofcallbacks.devices import workers
 from cofcallbacks.devices.memory import Memory, MemoryReading
 from cofcallbacks.probes.holders_evaluation import EvaluationWatch
 from cofcallbacks.probes.holders_ledger import Ledger
@@ -63,7 +64,8 @@ class HolderSearch:
                 self._second_look_step = step + _PAIR_STEPS
             if self._unplaced():
                 self._follow_until_step, self._extents = step + _FOLLOWED_STEPS, {}
-        elif not self._knows_dataset and self._has_workers():
+        elif not self._knows_dataset and workers.started_processes():
+            # Whether workers copy the dataset shows only later, in their own memory.
             self._look(Ledger(None), reading, self._frames())
 
     def boundary(self, ended: str | None, entering: str | None) -> None:
@@ -79,7 +81,7 @@ class HolderSearch:
         """A last look, where there is an earlier one to hold it against."""
         ledger = self._evaluations if self._evaluation and ran_out else self._steps
         self._end_evaluation()
-        if reading and ledger.last and (ran_out or (ledger.has_risen(reading, 0.5) and self._is_unsure())):
+        if reading and ledger.last and (ran_out or (ledger.has_risen(reading, 0.5) and not ledger.is_sure)):
             self._look(ledger, reading, [*self._frames(), *(frames_of_error() if ran_out else ())])
 
     def release(self) -> None:
@@ -87,13 +89,6 @@ class HolderSearch:
         self._evaluation = None
         self._steps.begin_anew()
         self._evaluations.begin_anew()
-
-    def _is_unsure(self) -> bool:
-        return not any(holder.times > 1 for holder in self._steps.holders.values())
-
-    def _has_workers(self) -> bool:
-        settings = self.context.job.settings
-        return bool(settings.get("num_workers") or settings.get("dataloader_num_workers"))
 
     def _frames(self) -> list[types.FrameType]:
         # Not from this frame, which would then refer to itself, and keep the stack alive until a collection.

@@ -33,7 +33,7 @@ class EvaluationWatch:
 
     def begin(self, model: Callable[[], object], step: int) -> None:
         self._ledger.begin_anew()
-        if self._evaluations >= _EVALUATIONS_MOST or self._ledger.looks >= _LOOKS_MOST:
+        if self._evaluations >= _EVALUATIONS_MOST or not self._wants_looks():
             return
         self._evaluations += 1
         self._ended.clear()
@@ -54,11 +54,14 @@ class EvaluationWatch:
         looking_s, self._looking_s = self._looking_s, 0.0
         return looking_s
 
+    def _wants_looks(self) -> bool:
+        return self._ledger.looks < _LOOKS_MOST and not self._ledger.is_sure
+
     def _watch(self, training_thread: int, model: Callable[[], object], step: int) -> None:
         readings: deque[MemoryReading] = deque(maxlen=_READINGS)
         began_s, interval_s = time.monotonic(), _INTERVAL_S
         try:
-            while self._ledger.looks < _LOOKS_MOST and not self._ended.wait(interval_s):
+            while self._wants_looks() and not self._ended.wait(interval_s):
                 from_s = time.thread_time()
                 readings.append(self._memory.read())
                 # A short evaluation needs its readings close together, and a long one can keep to the budget.

@@ -18,6 +18,7 @@ _PARTS_MOST = 4
 # Logs and histories grow in every run. Less than this is not worth a name.
 _GAIN_LEAST_BYTES = MIB / 8
 _EVEN_LOOKS = 3
+_WHEN_SURE = 32
 
 
 class Ledger:
@@ -33,12 +34,21 @@ class Ledger:
         self._at_last_look: MemoryReading | None = None
         self._lowest: MemoryReading | None = None
 
+    @property
+    def is_sure(self) -> bool:
+        """One holder has grown again and again, and by as much as the process."""
+        return any(
+            holder.times > 1 and holder.grew_last_time and (holder.explains(True) or holder.explains(False))
+            for holder in self.holders.values()
+        )
+
     def has_risen(self, reading: MemoryReading, share: float = 1.0) -> bool:
         """Since the last look. Later looks take ever more, so that a long run has few."""
         low = self._lowest = lowest([self._lowest or reading, reading])
-        rise_bytes = _RISE_BYTES * share * 2 ** max(0, self.looks - _EVEN_LOOKS)
+        rise_bytes: float = _RISE_BYTES * share * 2 ** max(0, self.looks - _EVEN_LOOKS)
+        rise_bytes *= _WHEN_SURE if self.is_sure else 1
         # Python's small objects show only in the resident size, which also wanders by itself.
-        return bool(reading.ma_bytes - low.ma_bytes >= rise_bytes or reading.rss_bytes - low.rss_bytes >= 2 * rise_bytes)
+        return max(reading.ma_bytes - low.ma_bytes, (reading.rss_bytes - low.rss_bytes) / 2) >= rise_bytes
 
     def begin_anew(self) -> None:
         self.last = self._lowest = self._at_last_look = None
@@ -71,6 +81,7 @@ class Ledger:
         holder.parts = tuple(sorted(list(dict.fromkeys(name.part for name in names if name.part))[:_PARTS_MOST]))
         holder.step, holder.items, holder.items_most = step, largest.items, largest.items_most
         holder.times, holder.grew_last_time, holder.is_metric = holder.times + 1, True, names[0].is_metric
+        holder.item_bytes = int(sum(largest.weight) / largest.added)
         holder.host_bytes += int(sum(part.weight.host_bytes for part in parts))
         holder.device_bytes += int(sum(part.weight.device_bytes for part in parts))
         holder.keeps_graphs = any(part.keeps_graphs for part in parts)
@@ -84,4 +95,4 @@ class Ledger:
 
 def lowest(readings: Iterable[MemoryReading]) -> MemoryReading:
     ma_bytes, mr_bytes, rss_bytes = map(min, zip(*(reading[:3] for reading in readings), strict=True))
-    return MemoryReading(ma_bytes, mr_bytes, rss_bytes)  # type: ignore[arg-type]
+    return MemoryReading(ma_bytes, mr_bytes, rss_bytes)

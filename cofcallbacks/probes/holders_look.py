@@ -24,7 +24,7 @@ from cofcallbacks.probes.holders_weight import Scale, Weight
 from cofcallbacks.schema.holders import DatasetObjects
 
 # Of this thread's CPU time, so that a busy machine sees as much as an idle one.
-_WALK_S, _WEIGH_S = 0.08, 0.04
+_WALK_S, _WEIGH_S = 0.06, 0.03
 _ITEMS_ENTERED, _ITEMS_ENTERED_FIRST = 200, 16
 _DATASET_ITEMS_LEAST = 1000
 _ATOMS = frozenset(map(id, (int, float, bool, complex, type(None), types.BuiltinFunctionType, property)))
@@ -44,6 +44,9 @@ class Extent(NamedTuple):
         return now.oldest is None or (now.oldest == was.oldest and now.nodes > was.nodes)
 
 
+_NOTHING = Extent(0)
+
+
 class Grown(NamedTuple):
     root: int
     link: Link
@@ -51,6 +54,7 @@ class Grown(NamedTuple):
     keeps_graphs: bool
     items: int | None = None
     items_most: int | None = None
+    added: int = 1
 
 
 class Look(NamedTuple):
@@ -93,8 +97,10 @@ class _Walk:
             # The model comes first, so that what it holds is named after it, whoever else refers to that.
             distance = 0 if root.key == _MODEL else 2 if root.is_users else 5
             for name, value in root.variables():
-                link = Link(None, root.name, name, root.is_users)
-                self._meet(root.key, _Place(value, root.key, link, 1), distance)
+                # A library's local tensor is on its way somewhere, and has a better name there.
+                if root.is_users or not is_a(value, BUFFERS):
+                    link = Link(None, root.name, name, root.is_users)
+                    self._meet(root.key, _Place(value, root.key, link, 1), distance)
         while self._queue and self._has_time():
             distance, _, place = heapq.heappop(self._queue)
             self._enter(place, distance)
@@ -143,7 +149,9 @@ class _Walk:
         holder, attributes = self._reader.read(value)
         in_dataset = holder.is_dataset or place.link.is_dataset
         for name, held in attributes:
-            if id(type(held)) not in _ATOMS:
+            if held is None:  # What is gathered often begins as None.
+                self._extents[hash((id(value), name))] = _NOTHING
+            elif id(type(held)) not in _ATOMS:
                 link = Link(place.link, holder.name, name, holder.is_users, holder.is_metric, in_dataset)
                 self._meet(id(value), _Place(held, place.root, link, place.times), distance + 2 - holder.is_users)
 
@@ -172,7 +180,7 @@ class _Walk:
             scale, base = self._scale(), objects.base_of(place.value)
             weight = Weight().plus(scale.newest(place.value, added), place.times)
             lengths = objects.length(place.value, base), objects.length_most(place.value, base)
-            yield Grown(place.root, place.link, weight, scale.saw_graph, *lengths)
+            yield Grown(place.root, place.link, weight, scale.saw_graph, *lengths, added)
 
     def _largest_in_a_dataset(self) -> DatasetObjects | None:
         found = []

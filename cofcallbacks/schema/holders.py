@@ -18,6 +18,7 @@ class Holder(Struct, omit_defaults=True):
     step: int = 0
     items: int | None = None
     items_most: int | None = None
+    item_bytes: int = 0
     # Summed over the times that it grew: what it gained, and what the whole process did.
     times: int = 0
     host_bytes: int = 0
@@ -29,6 +30,14 @@ class Holder(Struct, omit_defaults=True):
     keeps_graphs: bool = False
     is_metric: bool = False
     phase: str | None = None
+
+    def gained_bytes(self, on_host: bool) -> int:
+        return self.host_bytes if on_host else self.device_bytes
+
+    def explains(self, on_host: bool) -> bool:
+        """Whether it accounts for the process's growth by its size."""
+        process_bytes = self.process_host_bytes if on_host else self.process_device_bytes
+        return self.gained_bytes(on_host) > process_bytes / 4 > 0
 
 
 class DatasetObjects(Struct):

@@ -1,62 +1,101 @@
-"""Memory that grows, or that is about to run out."""
+"""Memory that grows, that is about to run out, or that has."""
 
 import math
-
-import numpy as np
-from numpy.typing import NDArray
+from collections.abc import Iterator
 
 from cofcallbacks.analysis.advice.on_memory import Evidence, Remedy
-from cofcallbacks.analysis.findings.case import Case, Finding
+from cofcallbacks.analysis.findings.case import Case, Change, Finding
+from cofcallbacks.analysis.kept import Kept, kept_memory
 from cofcallbacks.analysis.memory import fullest_gpu, is_the_hosts, spare_gpu
+from cofcallbacks.analysis.memory_causes import (
+    PREPROCESS,
+    Cause,
+    kept_between_steps,
+    kept_by_workers,
+    kept_in_evaluation,
+)
+from cofcallbacks.analysis.oom import oom_cause
+from cofcallbacks.analysis.workers_memory import workers_growth
 from cofcallbacks.schema import GIB, MIB
 from cofcallbacks.schema.facts import MemoryFacts
 
-_POINTS_MOST = 11
+# Memory that is freed again ends no run yet, so it stands behind what costs much time.
+_FREED_AS_BAD_AS = 1.5
+_EVALUATION_RISE_BYTES = 128 * MIB
+_EVALUATION_RISE_SHARE = 0.2
 
 
-def _growth_bytes_per_step(
-    steps: NDArray[np.int64], levels_bytes: NDArray[np.float64], points_least: int
-) -> float | None:
-    """Only growth that keeps on: caches and allocators fill up once, then rest."""
-    if len(steps) < points_least:
+def _finding(kind: str, cause: Cause, rank: int | None, as_bad_as: float) -> Finding:
+    change = Change(PREPROCESS, "argmax") if Remedy.PREPROCESS_LOGITS in cause.remedies else None
+    # More workers, which a slow input asks for, would each take another copy.
+    explains = ("input",) if Evidence.WORKERS_GROW in cause.evidence else ()
+    return Finding(
+        kind, *cause[:3], rank=rank, owner=cause.owner, change=change, as_bad_as=as_bad_as, explains=explains
+    )
+
+
+def _ran_out(case: Case) -> bool:
+    return case.summary["status"] == "oom" and case.summary["failure"] is not None
+
+
+def out_of_memory(case: Case) -> Finding | None:
+    if (failure := case.summary["failure"]) is None or not _ran_out(case):
         return None
-    points = np.linspace(0, len(steps) - 1, min(len(steps), _POINTS_MOST)).astype(int)
-    slopes = np.diff(levels_bytes[points]) / np.maximum(1, np.diff(steps[points]))
-    slope = float(np.median(slopes))
-    keeps_on = (slopes > slope / 4).mean() >= 0.8 and slopes[-2:].mean() > slope / 4
-    return slope if keeps_on and slope * (steps[-1] - steps[0]) >= max(64 * MIB, 0.05 * levels_bytes[0]) else None
+    cause = oom_cause(case.rows, case.summary, case.setting)
+    if Evidence.RAN_OUT_IN_PHASE not in cause.evidence:
+        cause = cause.after([Evidence.RAN_OUT], {})
+    return _finding("memory_pressure", cause, failure["rank"], math.inf)
 
 
-def leak(case: Case) -> Finding | None:
-    if case.summary["memory"] is None:
+def _will_rest(kept: Kept) -> bool:
+    """A cache or a buffer with a greatest length, which it has the room to reach."""
+    holder = kept.holder
+    if holder is None or not holder.items or holder.items_most is None:
+        return False
+    return (holder.items_most - holder.items) * holder.item_bytes < kept.limit_bytes - kept.level_bytes
+
+
+def growth(case: Case) -> Iterator[Finding]:
+    if _ran_out(case):
+        return
+    found = [kept for kept in kept_memory(case.rows) if not _will_rest(kept)]
+    first_step = int(case.rows.steps["step"].min())
+    if leaks := [kept for kept in found if kept.freed_at_epochs_end is None]:
+        worst = min(leaks, key=lambda kept: kept.steps_left)
+        yield _finding("memory_leak", kept_between_steps(worst, first_step), worst.rank, math.inf)
+    elif found:
+        worst = max(found, key=lambda kept: kept.rise.grown_bytes)
+        yield _finding("memory_pressure", kept_between_steps(worst, first_step), worst.rank, _FREED_AS_BAD_AS)
+
+
+def growing_workers(case: Case) -> Finding | None:
+    worst = max(workers_growth(case.rows), key=lambda each: each.rise.grown_bytes, default=None)
+    if worst is None or _ran_out(case):
         return None
-    samples, steps = case.rows.memory, case.rows.steps
-    settled = steps.loc[~steps["warm_up"], "step"].min()
-    resting = samples[samples["resting"] & (samples["step"] >= settled)]
-    leaks = []
-    for rank, facts in case.rows.facts(MemoryFacts).items():
-        own = resting[resting["rank"] == rank]
-        # The resident size wanders with the allocator's moods, so it takes more points to convict.
-        for on_host, column, limit_bytes, points in (
-            (is_the_hosts(facts.source), "ma_bytes", facts.limit_bytes, 3),
-            (True, "rss_bytes", facts.host_limit_bytes, 6),
-        ):
-            levels_bytes = own[column].to_numpy(float)
-            if limit_bytes and (slope := _growth_bytes_per_step(own["step"].to_numpy(), levels_bytes, points)):
-                leaks.append((max(0.0, limit_bytes - levels_bytes[-1]) / slope, rank, on_host, slope, limit_bytes))
-                if on_host:
-                    break
-    if not leaks:
+    kind = "memory_pressure" if worst.ends_with_epochs else "memory_leak"
+    return _finding(kind, kept_by_workers(worst), worst.rank, math.inf)
+
+
+def evaluation_peak(case: Case) -> Finding | None:
+    if (memory := case.summary["memory"]) is None or _ran_out(case):
         return None
-    steps_left, rank, on_host, slope, limit_bytes = min(leaks)
-    figures = {"step_mib": slope / MIB, "limit_bytes": limit_bytes, "steps_left": steps_left}
-    evidence = Evidence.HOST_LEAK if on_host else Evidence.DEVICE_LEAK
-    return Finding("memory_leak", [evidence], [Remedy.KEEP_LESS], figures, rank=rank, as_bad_as=math.inf)
+    facts = case.rows.facts(MemoryFacts)[memory["rank"]]
+    if not facts.peak_bytes or not facts.training_peak_bytes:
+        return None
+    rise_bytes = facts.peak_bytes - facts.training_peak_bytes
+    if rise_bytes < max(_EVALUATION_RISE_BYTES, _EVALUATION_RISE_SHARE * facts.training_peak_bytes):
+        return None
+    cause = kept_in_evaluation(case.rows, memory["rank"], is_the_hosts(facts.source), case.setting)
+    if cause is None:
+        return None
+    figures = {"phase": facts.peak_phase, "peak_bytes": facts.peak_bytes, "rise_bytes": rise_bytes}
+    cause = cause.after([Evidence.EVALUATION_PEAK], figures)
+    return _finding("memory_pressure", cause, memory["rank"], _FREED_AS_BAD_AS)
 
 
 def pressure(case: Case) -> Finding | None:
     memory, peak_bytes = case.summary["memory"], case.summary["peak_memory_bytes"]
-    if memory is None:
+    if memory is None or _ran_out(case):
         return None
     limit_bytes, retries = memory["limit_bytes"], memory.get("allocator_retries", 0)
     unused_bytes = memory["mr_bytes"] - memory["mm_bytes"]
@@ -81,4 +120,4 @@ def pressure(case: Case) -> Finding | None:
     return Finding("memory_pressure", [evidence], remedies, figures, rank=memory["rank"], as_bad_as=1.1)
 
 
-RULES = (leak, pressure)
+RULES = (out_of_memory, growth, growing_workers, evaluation_peak, pressure)

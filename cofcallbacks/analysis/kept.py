@@ -1,0 +1,104 @@
+"""What the training process keeps from step to step, and which of the recorded holders that is."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from cofcallbacks.analysis.growth import Rise, Series, freed_rises, lasting_rise
+from cofcallbacks.analysis.memory import is_the_hosts
+from cofcallbacks.analysis.rows import Rows
+from cofcallbacks.schema.facts import MemoryFacts
+from cofcallbacks.schema.holders import Holder, HolderFacts
+
+# A trainer's last sample follows its last epoch's end. A loop's may follow the return of the function that leaked.
+_TRAINERS = ("lightning", "transformers")
+
+
+class Kept(NamedTuple):
+    rank: int
+    on_host: bool
+    rise: Rise
+    level_bytes: float
+    limit_bytes: int
+    holder: Holder | None
+    # None for a leak.
+    freed_at_epochs_end: bool | None = None
+
+    @property
+    def steps_left(self) -> float:
+        return max(0.0, self.limit_bytes - self.level_bytes) / self.rise.step_bytes
+
+
+def culprit(holders: Sequence[Holder], on_host: bool) -> Holder | None:
+    """One that accounts for the growth by its size. Failing that, one that keeps graphs, whose size is unknown."""
+    growing = [holder for holder in holders if holder.times > 1 or holder.grew_last_time]
+    by_size = [holder for holder in growing if holder.explains(on_host)]
+    by_graph = [holder for holder in growing if holder.keeps_graphs]
+    return max(by_size or by_graph, key=lambda holder: (holder.gained_bytes(on_host), holder.times), default=None)
+
+
+def epoch_starts(rows: Rows, rank: int) -> Series:
+    steps = rows.steps
+    return np.sort(steps.loc[steps["epoch_start"] & (steps["rank"] == rank), "step"].to_numpy(float))
+
+
+def _between_steps(rows: Rows, rank: int, ran_out: bool) -> pd.DataFrame:
+    samples, steps = rows.memory, rows.steps
+    # A run that ran out early has few steps beyond its warm-up.
+    settled = steps["step"].min() + 1 if ran_out else steps.loc[~steps["warm_up"], "step"].min()
+    own = samples[samples["rank"] == rank]
+    resting = own[own["resting"] & (own["step"] >= settled)].drop_duplicates("step").sort_values("step")
+    has_ended = rows.manifest.framework in _TRAINERS and rows.segment.statuses[rank].status == "completed"
+    last = own.iloc[-1:] if has_ended and len(resting) else own.iloc[:0]
+    return pd.DataFrame(pd.concat([resting, last.assign(step=last["step"] + 1, resting=False)]))
+
+
+def _of_one_level(
+    rows: Rows, rank: int, samples: pd.DataFrame, column: str, on_host: bool, limit_bytes: int
+) -> Kept | None:
+    holders = rows.facts(HolderFacts).get(rank, HolderFacts()).between_steps
+    steps, levels_bytes = samples["step"].to_numpy(float), samples[column].to_numpy(float)
+    resting = samples["resting"].to_numpy(bool)
+    # The resident size wanders with the allocator's moods, so it takes more points to convict, or a holder.
+    points = 3 if column == "ma_bytes" or culprit(holders, on_host) else 6
+
+    def kept(rise: Rise, freed_at_epochs_end: bool | None = None) -> Kept:
+        holder = culprit([holder for holder in holders if holder.step >= rise.from_step], on_host)
+        return Kept(rank, on_host, rise, levels_bytes[resting][-1], limit_bytes, holder, freed_at_epochs_end)
+
+    if not (freed := freed_rises(steps, levels_bytes, points)):
+        rise = lasting_rise(steps[resting], levels_bytes[resting], points)
+        if not rise and culprit(holders, on_host):  # The last validation may add the stair that convicts.
+            rise = lasting_rise(steps, levels_bytes, points)
+        return kept(rise) if rise else None
+    # A leak may lie beneath what is freed, or begin after it.
+    lows = np.isin(steps, [steps[0], *(step for _, step in freed)])
+    if rise := lasting_rise(steps[lows], levels_bytes[lows], max(4, points)):
+        return kept(rise)
+    largest, since = max((rise for rise, _ in freed), key=lambda rise: rise.grown_bytes), steps >= freed[-1][1]
+    if (rise := lasting_rise(steps[since], levels_bytes[since], points)) and rise.grown_bytes > 2 * largest.grown_bytes:
+        return kept(rise)
+    starts = np.append(epoch_starts(rows, rank), steps[~resting])
+    # A loop may free it only once the next epoch's first batch is there.
+    at_ends = all(((starts >= rise.to_step) & (starts <= step)).any() for rise, step in freed)
+    found = kept(largest._replace(from_step=freed[0][0].from_step), at_ends)
+    return found if found.holder or (at_ends and column == "ma_bytes") else None
+
+
+def kept_memory(rows: Rows, ran_out: bool = False) -> Iterator[Kept]:
+    """For each rank, at most one on the device and one on the host."""
+    if rows.steps.empty or not (by_rank := rows.facts(MemoryFacts)) or rows.memory.empty:
+        return
+    for rank, facts in by_rank.items():
+        samples = _between_steps(rows, rank, ran_out)
+        for column, on_host, limit_bytes in (
+            ("ma_bytes", is_the_hosts(facts.source), facts.limit_bytes),
+            ("rss_bytes", True, facts.host_limit_bytes),
+        ):
+            found = limit_bytes and len(samples) and _of_one_level(rows, rank, samples, column, on_host, limit_bytes)
+            if isinstance(found, Kept):
+                yield found
+                if on_host:
+                    break
