@@ -65,7 +65,7 @@ def summarise(rows: Rows, segments: int, with_findings: bool = True) -> Summary:
     summary["environment"] = manifest.environment
     summary["launcher"] = _launcher(segment.launcher) if segment.launcher else None
     if failure and summary["status"] == "oom":
-        failure["advice"] = oom_advice(summary["memory"], failure["phase"], voice)
+        failure["advice"] = oom_advice(rows, summary, voice)
     summary["findings"] = find(rows, summary, voice) if with_findings else []
     noted = dict(segment.launcher.unmeasured) if segment.launcher else {}
     for status in reversed(statuses):

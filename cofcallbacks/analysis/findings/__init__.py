@@ -85,11 +85,12 @@ def _worded(case: Case, finding: Finding, voice: Voice) -> WordedFinding:
 
 
 def find(rows: Rows, summary: Summary, voice: Voice) -> list[WordedFinding]:
-    if rows.steps.empty or not summary["wall_s"]:
+    has_steps = not rows.steps.empty and bool(summary["wall_s"])
+    if not has_steps and summary["status"] != "oom":
         return []
     case = Case(rows, summary, voice.setting)
     found: list[Finding] = []
-    for rule in _RULES:
+    for rule in _RULES if has_steps else (memory.out_of_memory,):
         result = rule(case)
         found += [result] if isinstance(result, Finding) else result or ()
     if DATA in rows.unseen:
