@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from cofcallbacks.analysis.memory import with_workers_bytes
 from cofcallbacks.analysis.ranking import FIGURES, NOISE_SHARE, SPEEDS
 from cofcallbacks.analysis.rows import Rows
 from cofcallbacks.analysis.summary import summarise
@@ -61,14 +62,21 @@ def _peak_bytes(trainings: Sequence[_Training], segments: Sequence[Segment]) -> 
             bounds = [facts.peak_bytes or facts.inherited_peak_bytes for facts in ranks]
             if not all(bound and bound <= known * (1 + NOISE_SHARE) for bound in bounds):
                 return None
-    return known
+    return max(
+        with_workers_bytes(training.summary["memory"], training.summary["peak_memory_bytes"] or known)
+        for training in trainings
+    )
 
 
 def _figures(segments: Sequence[Segment]) -> dict[str, float | None]:
     trainings = [_read(segment) for segment in segments]
     summaries = [training.summary for training in trainings]
     if len(summaries) == 1:
-        return {name: trainings[0].step_s if name == "step_s" else figure(summaries[0], name) for name in FIGURES}
+        peak_bytes = summaries[0]["peak_memory_bytes"]
+        return {name: figure(summaries[0], name) for name in FIGURES} | {
+            "step_s": trainings[0].step_s,
+            "peak_memory_bytes": peak_bytes and with_workers_bytes(summaries[0]["memory"], peak_bytes),
+        }
     timed = [training for training in trainings if training.summary["step_s"]]
     figures = {name: _weighted((figure(it.summary, name), it.steady_s) for it in timed) for name in SPEEDS}
     figures["step_s"] = _weighted((it.step_s, it.steady_steps) for it in timed)
