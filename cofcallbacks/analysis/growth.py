@@ -48,10 +48,9 @@ def _rise_from(start: int, steps: Series, levels_bytes: Series, points_least: in
     marks_bytes = kept_bytes[start] + grown_bytes * (np.arange(_MARKS) + 0.5) / _MARKS
     points = np.unique(np.searchsorted(kept_bytes, marks_bytes))
     onset = points[0] - 1
-    # Levels that only wander have been as high before.
-    if levels_bytes[start : points[len(points) // 2]].max() > kept_bytes[-1] - grown_bytes / 8:
-        return None
-    if np.median(levels_bytes[start:] - kept_bytes[start:]) > grown_bytes / 10:
+    # Levels that only wander fall as far as they rise, before the rise too.
+    near = slice(start * 2 // 3, None)
+    if np.quantile(levels_bytes[near] - kept_bytes[near], 0.85) > grown_bytes / 3:
         return None
     if len(points) == len(steps) - 1:  # Each sample is above the one before.
         points = np.arange(len(steps))

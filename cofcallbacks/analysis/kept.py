@@ -10,7 +10,7 @@ from cofcallbacks.analysis.growth import Rise, Series, freed_rises, lasting_rise
 from cofcallbacks.analysis.memory import is_the_hosts
 from cofcallbacks.analysis.rows import Rows
 from cofcallbacks.schema.facts import MemoryFacts
-from cofcallbacks.schema.holders import Holder, HolderFacts
+from cofcallbacks.schema.holders import EVALUATIONS, Holder, HolderFacts
 
 # A trainer's last sample follows its last epoch's end. A loop's may follow the return of the function that leaked.
 _TRAINERS = ("lightning", "transformers")
@@ -55,6 +55,15 @@ def _between_steps(rows: Rows, rank: int, ran_out: bool) -> pd.DataFrame:
     return pd.DataFrame(pd.concat([resting, last.assign(step=last["step"] + 1, resting=False)]))
 
 
+def _by_evaluation(rows: Rows, rank: int, steps: Series, levels_bytes: Series) -> tuple[Series, Series]:
+    """The first sample after each evaluation, as if taken at once. Otherwise the stairs would seem uneven."""
+    spans = rows.phase_spans
+    ends = spans.loc[spans["name"].isin(EVALUATIONS) & (spans["rank"] == rank), "step"].to_numpy(float) + 1
+    ends = np.unique(np.append(ends, min(steps[0], rows.steps["step"].min())))
+    stairs, first = np.unique(ends[np.searchsorted(ends, steps, side="right") - 1], return_index=True)
+    return stairs, levels_bytes[first]
+
+
 def _of_one_level(
     rows: Rows, rank: int, samples: pd.DataFrame, column: str, on_host: bool, limit_bytes: int
 ) -> Kept | None:
@@ -69,9 +78,10 @@ def _of_one_level(
         return Kept(rank, on_host, rise, levels_bytes[resting][-1], limit_bytes, holder, freed_at_epochs_end)
 
     if not (freed := freed_rises(steps, levels_bytes, points)):
-        rise = lasting_rise(steps[resting], levels_bytes[resting], points)
-        if not rise and culprit(holders, on_host):  # The last validation may add the stair that convicts.
-            rise = lasting_rise(steps, levels_bytes, points)
+        rise = None
+        if (holder := culprit(holders, on_host)) and holder.phase in EVALUATIONS:
+            rise = lasting_rise(*_by_evaluation(rows, rank, steps, levels_bytes), points)
+        rise = rise or lasting_rise(steps[resting], levels_bytes[resting], points)
         return kept(rise) if rise else None
     # A leak may lie beneath what is freed, or begin after it.
     lows = np.isin(steps, [steps[0], *(step for _, step in freed)])

@@ -46,9 +46,8 @@ def oom_cause(rows: Rows, summary: Summary, setting: Callable[[str], Setting]) -
     if grown := _grown(rows, memory, failure, setting):
         return grown
     if failure["phase"] in EVALUATIONS and gathers_logits(setting):  # But nothing shows that they are large.
-        evidence = [Evidence.RAN_OUT_IN_PHASE, *LOGITS.evidence]
-        remedies = [Remedy.PREPROCESS_LOGITS, Remedy.IF_NOT_ENOUGH, Remedy.SMALLER_EVALUATION]
-        return Cause(evidence, remedies, {"phase": failure["phase"]})
+        both = [Remedy.PREPROCESS_LOGITS, Remedy.IF_NOT_ENOUGH, Remedy.SMALLER_EVALUATION]
+        return Cause([Evidence.RAN_OUT_IN_PHASE, *LOGITS.evidence], both, {"phase": failure["phase"]})
     (where, gpus), (cause, figures) = _where(memory), _cause(memory, failure["phase"])
     evidence, remedies = ([each for each in where + cause if isinstance(each, kind)] for kind in (Evidence, Remedy))
     return Cause(evidence, remedies, {**gpus, **figures})

@@ -55,11 +55,12 @@ def workers_growth(rows: Rows) -> Iterator[WorkersGrowth]:
     """For each rank, the largest growth within the life of one set of workers."""
     for rank in rows.segment.statuses if len(rows.steps) else ():
         table, dataset = _at_work(rows, rank), rows.facts(HolderFacts).get(rank, HolderFacts()).dataset
-        are_new = (table["workers"].diff() != 0) | (table["workers_bytes"] < 0.7 * table["workers_bytes"].shift())
+        starts, levels_bytes = epoch_starts(rows, rank), table["workers_bytes"]
+        is_new_epoch = np.diff(np.searchsorted(starts, table["step"], side="right"), prepend=0) > 0
+        are_new = (table["workers"].diff() != 0) | (is_new_epoch & (levels_bytes < 0.7 * levels_bytes.shift()))
         found = [(*grew, life) for _, life in table.groupby(are_new.cumsum()) if (grew := _rise(life, dataset))]
         if found:
             rise, copied, life = max(found, key=lambda each: each[0].grown_bytes)
             workers, level_bytes = life[["workers", "workers_bytes"]].iloc[-1]
-            starts = epoch_starts(rows, rank)
-            are_renewed = any(each.to_step < start <= table["step"].max() for each, *_ in found for start in starts)
+            are_renewed = bool((are_new & is_new_epoch).iloc[1:].any())
             yield WorkersGrowth(rank, int(workers), rise, level_bytes, copied, are_renewed)

@@ -8,6 +8,8 @@ from cofcallbacks.schema.holders import EVALUATIONS
 # Python's own small objects move the heap in every phase, and loading a library raises the resident size.
 _HEAP_RISE_BYTES = MIB
 _RESIDENT_RISE_BYTES = 16 * MIB
+# From step to step the resident size also drifts, as the heap fragments.
+_RESIDENT_DRIFT_BYTES = 128 * MIB
 
 
 class Peak:
@@ -21,6 +23,7 @@ class Peak:
         self._peak_bytes = self._inherited_bytes if owns_inherited else None
         self._place: tuple[str | None, int | None] = None, None
         self._highest_ma_bytes = self._blamed_bytes = 0
+        self._resident_bytes = self._inherited_bytes
         self._last: MemoryReading | None = None
         self._training_bytes: int | None = None
 
@@ -53,10 +56,18 @@ class Peak:
         resident_bytes = self._memory.peak_bytes()
         # The heap keeps no peak, but the resident size's tells of what came and went between two readings.
         unseen_bytes = last.ma_bytes + resident_bytes - last.rss_bytes
-        if self.follow_counter(resident_bytes) and unseen_bytes > self._blamed_bytes + _RESIDENT_RISE_BYTES:
-            self._blamed_bytes, self._place = unseen_bytes, place
+        # Python's small objects are not in the heap, and an evaluation may set the peak on top of unused pages.
+        if phase in EVALUATIONS:
+            has_risen = resident_bytes > self._counter_bytes + _RESIDENT_RISE_BYTES
+        else:
+            has_risen = resident_bytes > self._resident_bytes + _RESIDENT_DRIFT_BYTES
+        has_risen = has_risen or unseen_bytes > self._blamed_bytes + _RESIDENT_RISE_BYTES
+        if self.follow_counter(resident_bytes) and has_risen:
+            self._blamed_bytes, self._place = max(unseen_bytes, self._blamed_bytes), place
+            self._resident_bytes = resident_bytes
         if reading.ma_bytes > self._blamed_bytes + _HEAP_RISE_BYTES:
             self._blamed_bytes, self._place = reading.ma_bytes, place
+            self._resident_bytes = resident_bytes
         elif phase in SPAN_PHASES and resident_bytes == self._inherited_bytes and step:
             self._place = None, None  # An older peak hides how much this span took.
         self._highest_ma_bytes = max(self._highest_ma_bytes, reading.ma_bytes)

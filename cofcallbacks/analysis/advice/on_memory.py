@@ -65,7 +65,7 @@ class Remedy(Sentence):
     KEEP_LESS = "Look for a list, cache or metric that keeps something from every step. Keep loss.item(), not the loss."
     BOUND_CONTAINER = (
         "Keep only the numbers that you need in `{owner}`, or empty it regularly, or limit its length, as "
-        "`deque(maxlen=...)` does."
+        "`deque(maxlen=...)` and `lru_cache(maxsize=...)` do."
     )
     REDUCE_AT_ONCE = "Reduce each batch's results at once, and keep only sums or counts in `{owner}`."
     MOVE_TO_HOST = "What must be kept can wait on the host, with `.cpu()`."

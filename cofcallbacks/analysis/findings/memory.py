@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from cofcallbacks.analysis.advice.on_memory import Evidence, Remedy
 from cofcallbacks.analysis.findings.case import Case, Change, Finding
+from cofcallbacks.analysis.findings.folding import speedup
 from cofcallbacks.analysis.kept import Kept, kept_memory
 from cofcallbacks.analysis.memory import fullest_gpu, is_the_hosts, spare_gpu
 from cofcallbacks.analysis.memory_causes import (
@@ -90,7 +91,9 @@ def evaluation_peak(case: Case) -> Finding | None:
         return None
     figures = {"phase": facts.peak_phase, "peak_bytes": facts.peak_bytes, "rise_bytes": rise_bytes}
     cause = cause.after([Evidence.EVALUATION_PEAK], figures)
-    return _finding("memory_pressure", cause, memory["rank"], _FREED_AS_BAD_AS)
+    # Validating less often would leave the peak as it is, so a known holder stands before that advice.
+    gain = speedup(case.running_s, case.outside_steps(str(facts.peak_phase), "total_s")) if cause.owner else 1.0
+    return _finding("memory_pressure", cause, memory["rank"], max(_FREED_AS_BAD_AS, gain + 0.01))
 
 
 def pressure(case: Case) -> Finding | None:
