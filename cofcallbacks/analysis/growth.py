@@ -60,6 +60,8 @@ def _rise_from(start: int, steps: Series, levels_bytes: Series, points_least: in
     slopes = np.diff(kept_bytes[points]) / gaps
     slope = float(np.median(slopes))
     is_even = (slopes > slope / 4).mean() >= 0.8 and slopes[-2:].mean() > slope / 4
+    # A few levels may rise by chance, but not by the same amount.
+    is_even = is_even and (len(points) > 4 or slopes.min() > 0.7 * slopes.max())
     is_most_of_it = slope * (steps[points[-1]] - steps[points[0]]) >= grown_bytes / 3
     keeps_on = steps[-1] - steps[points[-1]] <= 1.25 * np.median(gaps)
     if not (is_even and is_most_of_it and keeps_on):

@@ -1,6 +1,7 @@
 """A script that keeps memory in the way that its argument names, or with `fixed` as the advice says."""
 
 import functools
+import json
 import os
 import resource
 import signal
@@ -35,8 +36,9 @@ def cap_memory(room_mib):
     resource.setrlimit(resource.RLIMIT_AS, (size, size))
 
 
-def wait_for_the_record(text):
-    while text not in Path("cof/segment-1/rank-0/status.json").read_text():
+def wait_for_the_record(step):
+    status = Path("cof/segment-1/rank-0/status.json")
+    while not status.exists() or json.loads(status.read_text())["step"] < step:
         time.sleep(0.05)
 
 
@@ -81,7 +83,7 @@ def main():
             elif WAY == "workers":
                 time.sleep(0.015)
             if WAY == "killed" and step == 70:
-                wait_for_the_record('"step":70')
+                wait_for_the_record(step - 1)
                 os.kill(os.getpid(), signal.SIGKILL)
         if WAY == "epoch":
             losses.clear()
