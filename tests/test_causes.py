@@ -159,6 +159,22 @@ def test_skipping_batches_on_resume_is_named_with_the_price_of_the_remedy(ignore
         assert "twice" in found[0]["advice"]
 
 
+@pytest.mark.trainer
+def test_a_slow_sanity_check_is_named_and_its_change_works():
+    def checking(batches):
+        clock = Clock()
+        plant, options = Plant(clock.sleep, forward=0.1, validation=2), {"check_val_every_n_epoch": 9}
+        trainer = planted.lightning_trainer(
+            [CofTimer(device=clock.device())], 20, num_sanity_val_steps=batches, **options
+        )
+        trainer.fit(planted.module_class()(plant), planted.loader(None, 20), planted.loader(None, 2))
+        return findings()
+
+    (finding,) = checking(2)
+    assert (finding["change"], finding["speedup"]) == ({"setting": "num_sanity_val_steps", "now": 2, "proposed": 0}, 3)
+    assert checking(0) == []
+
+
 @pytest.mark.parametrize(
     ("changes", "reason", "advice"), [("size", "size mismatch", "dynamic=True"), ("text", "==", "tensor")]
 )
@@ -202,7 +218,7 @@ def test_hooks_that_pile_up_are_named_and_the_fix_does_not_beat_the_speedup(remo
     assert [each["kind"] for each in summary["findings"]] == ([] if removes else ["slowdown"])
     for finding in summary["findings"]:
         assert (finding["where"][0]["function"], finding["figures"]["last_hooks"]) == ("note", 120)
-        assert 1 <= finding["speedup"] / (summary["wall_s"] / 1.2) <= 1.1
+        assert 1 <= finding["speedup"] / (summary["wall_s"] / 1.2) <= 1.2
 
 
 def test_a_slowdown_beside_denormal_weights_names_them():

@@ -130,7 +130,7 @@ def test_a_slowdown_is_not_confused_with_longer_batches(work_grows):
         loop.step((4, tokens, tokens), forward=0.05 + step / 1000)
     summary = loop.finish().summary
     assert kinds(summary) == ([] if work_grows else ["slowdown"])
-    assert work_grows or summary["wall_s"] / 5 <= summary["findings"][0]["speedup"] <= 2.2
+    assert work_grows or summary["wall_s"] / 5 <= summary["findings"][0]["speedup"] <= 2.4
 
 
 def test_padding():

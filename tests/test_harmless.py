@@ -299,3 +299,18 @@ def test_a_kept_recording_keeps_no_model_alive():
     del trainer
     gc.collect()
     assert weights() is None
+
+
+def test_our_threads_leave_a_tight_address_space_to_the_training():
+    code = """
+import resource, time, psutil, torch
+from support.records import Loop
+from cofcallbacks import CofEnergy, CofMem, CofStacks, CofTimer
+callbacks = [CofTimer(), CofMem(), CofEnergy(), CofStacks()]
+[callback.probes() for callback in callbacks]
+resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 400 * 2**20,) * 2)
+loop = Loop(*callbacks).steps(3, forward=lambda: time.sleep(0.2))
+print(len(torch.empty(250 * 2**20, dtype=torch.uint8)))
+loop.recording.close()
+"""
+    assert python(code).stdout == f"{250 * 2**20}\n"

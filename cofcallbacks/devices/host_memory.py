@@ -16,6 +16,7 @@ from cofcallbacks.schema import KIB, MIB
 
 _STATUS = Path("/proc/self/status")
 _CGROUPS = Path("/sys/fs/cgroup")
+_TIGHT_BYTES, _M_ARENA_MAX = 2048 * MIB, -8
 
 
 class _HeapInfo(ctypes.Structure):
@@ -58,6 +59,15 @@ def host_limit_bytes() -> int:
         texts = [file.read_text().strip() for file in files if file.exists()]
         limits += [int(text) for text in texts if text.isdigit()]
     return min(limits)
+
+
+def spare_address_space() -> None:
+    """glibc reserves 64 MiB for each thread's own heap. Under a tight `ulimit -v`, our threads' would end the run."""
+    limit_bytes = resource.getrlimit(resource.RLIMIT_AS)[0]
+    if limit_bytes != resource.RLIM_INFINITY and limit_bytes - psutil.Process().memory_info().vms < _TIGHT_BYTES:
+        mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+        if mallopt:
+            mallopt(_M_ARENA_MAX, 1)
 
 
 def peak_resident_bytes() -> int:

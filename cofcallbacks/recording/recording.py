@@ -12,6 +12,7 @@ from msgspec import structs
 
 from cofcallbacks.counting.batches import BatchCounter, Counted
 from cofcallbacks.counting.tensors import elements, tensors_in
+from cofcallbacks.devices.host_memory import spare_address_space
 from cofcallbacks.errors import describe, give_up, log
 from cofcallbacks.patching import Patches
 from cofcallbacks.recording.budget import OwnCost
@@ -74,6 +75,8 @@ class Recording:
         self.curves = Curves(job, self.record, self.probes, self.cost)
         self.is_first_call = previous is None
 
+        if self.is_first_call:
+            spare_address_space()
         self.probes.prepare(job)
         before_s = previous.timeline.elapsed_s if previous else 0.0
         self.timeline: Timeline = Timeline(job.device, self._take, first, earlier_s, before_s)

@@ -37,7 +37,7 @@ def recompile(reason):
 
 
 def growing(column="forward_s", **more):
-    return {"steps": 60, "row": lambda step: {column: step / 300} | {name: step / 300 for name in more}}
+    return {"steps": 60, "row": lambda step: {column: step / 300} | dict.fromkeys(more, step / 300)}
 
 
 def held(throttle):
@@ -53,6 +53,7 @@ def collectives(duration_s):
 GPU = {"span_s": 1.0, "idle_s": 0.0, "compute_s": 0.5, "comm_s": 0.5, "overlap": 0.0}
 PILED = {"first_hooks": 4, "last_hooks": 60, "piled": {"function": "note", "file": "/home/job.py", "line": 3}}
 LOGITS = {"compute_metrics": True, "preprocess_logits_for_metrics": False}
+PEAKS = {"peak_bytes": 2000, "training_peak_bytes": 1000, "peak_phase": "validation"}
 PACKABLE = {"model": "LlamaForCausalLM", "attn_implementation": "flash_attention_2"}
 # The kind that must be found, and the segment. A second segment is that of a rank 1.
 FAULTS = [
@@ -65,7 +66,7 @@ FAULTS = [
     ("input", each_step(data_s=0.1, epoch_start=True) | workers(2)),
     ("validation", span("validation")),
     ("validation", span("validation") | {"settings": {"val_check_interval": 1.0, "eval_strategy": "epoch"}}),
-    ("validation", span("validation", outputs_s=4) | {"settings": LOGITS}),
+    ("validation", span("validation", outputs_s=4) | {"settings": LOGITS, "facts": {"memory": PEAKS}}),
     ("validation", span("validation", loader_s=4)),
     ("validation", span("validation", metrics_s=4)),
     ("validation", each_step(validation_s=0.1) | {"phases": ["validation"]}),

@@ -15,6 +15,7 @@ class Evidence(Sentence):
     PHASE_TOOK = "{phase:capital} took {lost_s}, {share:.0%} of the run."
     PHASE_TOOK_AT_STEPS = "{phase:capital} took {lost_s}, {share:.0%} of the run, at {times} of {steps} steps."
     VALIDATIONS_PARTS = "Its loader took {loader_s}, the model {model_s}, and the metrics {metrics_s}."
+    PEAK_TOO = "It also raises the peak of memory by {rise_bytes}."
     GENERATING_RATE = "It makes {rate:,.0f} tokens a second."
     OTHERS_WAIT = "Rank {rank} does all or most of it, and the other ranks wait for it."
     OTHER_IN_STEPS = "{other_code} took {lost_s}, {share:.0%} of the run, most of it within steps."
@@ -22,7 +23,7 @@ class Evidence(Sentence):
     LOADING_IN_OTHER = "The wait for data could not be seen, so the loading lies in other too."
 
     HOOK_TOOK = "`{owner}` took {lost_s}, {share:.0%} of the run: {call_s} in each of {calls:,} calls."
-    HOT_SPOT = "Python in `{function}` took {lost_s} of {phase}, {share:.0%} of the run."
+    HOT_SPOT = "Code in `{function}` took {lost_s} of {phase}, {share:.0%} of the run."
     GC_TOOK = "Garbage collection took {lost_s}, {share:.0%} of the run."
     IN_HOOK = "Most of that is in `{owner}`."
     MOSTLY_GC = "Most of that is garbage collection."

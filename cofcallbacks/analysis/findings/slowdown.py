@@ -20,6 +20,8 @@ _PIECES_MOST, _PIECE_STEPS_LEAST = 20, 5
 _RISE_LEAST, _JUMP_LEAST = 1.3, 1.5
 _PASSES = (FORWARD, BACKWARD, FORWARD_BACKWARD)
 _DENORMAL_SHARE_LEAST = 0.01
+# A line through noisy steps may miss their start by this much, and a fix must not beat the speed-up.
+_BELOW_THE_START = 0.85
 
 
 def _for_equal_work(case: Case) -> tuple[pd.DataFrame, float]:
@@ -75,6 +77,7 @@ def slowdown(case: Case) -> Finding | None:
     piece, middles = len(by_step) // len(levels_s), _medians_s(by_step.index.to_series())
     slope_s = max(0.0, levels_s[2] - first_s) / (middles[2] - middles[0]) * is_steady
     base_s = max(first_s / 10, first_s - slope_s * (middles[0] - case.rows.steps["step"].min()))
+    base_s *= _BELOW_THE_START if is_steady else 1
     lost_s = min(float(times_s.mean()) * steps, case.over_the_run_s("step")) - base_s * steps
 
     early, late = by_step.head(piece), by_step.tail(piece)

@@ -6,8 +6,10 @@ from cofcallbacks.analysis.findings.blame import Blame, blame
 from cofcallbacks.analysis.findings.case import LOST_LEAST_S, Case, Change, Finding
 from cofcallbacks.analysis.findings.code import is_chore
 from cofcallbacks.analysis.findings.loading import lines_of_loading
+from cofcallbacks.analysis.memory_causes import PREPROCESS, gathers_logits
 from cofcallbacks.schema import CHECKPOINT, GENERATION, LOADER, METRICS, MODEL, OUTPUTS, VALIDATION
 from cofcallbacks.schema.code import WORKER
+from cofcallbacks.schema.facts import MemoryFacts
 
 _PART_LEAST = 0.4
 
@@ -57,10 +59,9 @@ def _inside_validation(case: Case, found: Finding) -> Finding:
     parts_s, stacks = case.summary["inside_s"].get(VALIDATION, {}), case.code.in_phase(VALIDATION)
     loader_s, model_s, outputs_s, metrics_s = (parts_s.get(part, 0.0) for part in (LOADER, MODEL, OUTPUTS, METRICS))
     least_s, chores = _PART_LEAST * (found.lost_s or 0.0), blame(stacks[is_chore(stacks)], among=stacks)
-    keeps_logits = case.setting("compute_metrics") and case.setting("preprocess_logits_for_metrics") is False
     lines, change = Blame(), None
-    if keeps_logits and outputs_s >= max(least_s / 2, metrics_s):
-        remedy, change = Remedy.REDUCE_LOGITS, Change("preprocess_logits_for_metrics", "argmax", False)
+    if gathers_logits(case.setting) and outputs_s >= max(least_s / 2, metrics_s):
+        remedy, change = Remedy.REDUCE_LOGITS, Change(PREPROCESS, "argmax")
     elif loader_s >= max(least_s, metrics_s):
         workers = case.code.in_phase(VALIDATION, WORKER)
         remedy, lines = Remedy.QUICKER_VALIDATION_LOADER, lines_of_loading(stacks, workers)
@@ -71,7 +72,13 @@ def _inside_validation(case: Case, found: Finding) -> Finding:
     else:
         remedy = None
     told = [Evidence.VALIDATIONS_PARTS] if parts_s else []
+    # The parts hold our own cost and any compiling, which the finding's time does not.
+    scale = min(1.0, (found.lost_s or 0.0) / (sum(parts_s.values()) or 1))
     figures = {"loader_s": loader_s, "model_s": model_s, "metrics_s": outputs_s + metrics_s} if parts_s else {}
+    figures = {name: time_s * scale for name, time_s in figures.items()}
+    facts = next(iter(case.rows.facts(MemoryFacts).values()), MemoryFacts())
+    if change and facts.peak_bytes and facts.training_peak_bytes and facts.peak_phase == VALIDATION:
+        told, figures["rise_bytes"] = [*told, Evidence.PEAK_TOO], facts.peak_bytes - facts.training_peak_bytes
     return found._replace(
         evidence=[*found.evidence, *told, *lines.evidence],
         remedies=[remedy] if remedy else found.remedies,
