@@ -9,6 +9,7 @@ import torch
 from pytest import approx
 from support import loops, planted
 from support.commands import cof
+from support.faults_time import in_the_trainer
 from support.planted import Plant, train
 from support.records import Loop
 from support.simulated import Clock, Gpu
@@ -157,6 +158,13 @@ def test_skipping_batches_on_resume_is_named_with_the_price_of_the_remedy(ignore
         assert found[0]["change"] == {"setting": "ignore_data_skip", "now": False, "proposed": True}
         assert (found[0]["figures"]["lost_s"], found[0]["steady_speedup"]) == (approx(2.4, abs=0.1), 1)
         assert "twice" in found[0]["advice"]
+
+
+def test_the_trainers_own_start_up_is_named_by_its_innermost_function():
+    segment = in_the_trainer("train", "get_train_dataloader", "_get_train_sampler", "__init__", "<listcomp>")
+    write_segment(manifest={"framework": "transformers"}, **segment)
+    (finding,) = findings()
+    assert (finding["owner"], finding["speedup"], "`lengths`" in finding["advice"]) == ("_get_train_sampler", 3.5, True)
 
 
 @pytest.mark.trainer

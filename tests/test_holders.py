@@ -3,6 +3,7 @@
 import functools
 import gc
 import inspect
+import itertools
 import sys
 import threading
 import weakref
@@ -20,11 +21,12 @@ from support.records import Loop
 from support.simulated import Gpu
 
 from cofcallbacks import CofMem, load_run
-from cofcallbacks.probes import holders_ledger, holders_objects
-from cofcallbacks.probes.holders_look import look
-from cofcallbacks.probes.holders_names import name_of
-from cofcallbacks.probes.holders_roots import Root, locals_of
-from cofcallbacks.probes.holders_tensors import chain_of
+from cofcallbacks.probes.holders import ledger as holders_ledger
+from cofcallbacks.probes.holders import objects as holders_objects
+from cofcallbacks.probes.holders.look import look
+from cofcallbacks.probes.holders.names import name_of
+from cofcallbacks.probes.holders.roots import Root, locals_of
+from cofcallbacks.probes.holders.tensors import chain_of
 from cofcallbacks.schema import GIB, MIB
 
 
@@ -66,8 +68,9 @@ class Slotted:
         (list, lambda net: net.kept.extend(torch.empty(8, MIB, dtype=torch.uint8))),
         (lambda: functools.lru_cache(None)(lambda at: mib()), lambda net: list(map(net.kept, range(8)))),
         (lambda: functools.lru_cache(99)(lambda at: mib()), lambda net: list(map(net.kept, range(8)))),
+        (lambda: itertools.cycle(mib() for _ in range(99)), lambda net: [next(net.kept) for _ in range(8)]),
     ],
-    ids=["list", "deque", "dict", "set", "nested", "cat", "tuple", "views", "cache", "bounded cache"],
+    ids=["list", "deque", "dict", "set", "nested", "cat", "tuple", "views", "cache", "bounded cache", "cycle"],
 )
 def test_what_grows_is_weighed_and_what_is_only_large_is_not(kept, change):
     assert grown(Net(kept()), change) == {"Net.kept": approx(8, rel=0.01)}

@@ -18,11 +18,13 @@ from support.planted import Plant, train
 from support.records import Loop
 
 from cofcallbacks import CofStacks, CofTimer, cofrecord, load_run
-from cofcallbacks.probes import stack_sampler
-from cofcallbacks.probes.stack_window import caught_up
+from cofcallbacks.probes.stacks import sampler as stack_sampler
+from cofcallbacks.probes.stacks.rows import Sample, StackRows
+from cofcallbacks.probes.stacks.window import caught_up
 from cofcallbacks.sampling import leave, spy
-from cofcallbacks.sampling.frame import glance
+from cofcallbacks.sampling.frame import Frame, glance
 from cofcallbacks.sampling.marker import Marker
+from cofcallbacks.sampling.places import Reader
 
 
 def line_of(function, text):
@@ -176,6 +178,15 @@ def test_under_yama_our_descendants_get_leave_for_as_long_as_we_record(monkeypat
     assert named == [os.getpid()]
     loop.finish()
     assert named == [os.getpid(), 0]
+
+
+def test_a_sample_that_was_torn_leaves_no_text_in_the_record():
+    loop, whole = Loop(), Frame(__file__, 1, "forward")
+    torn = [Frame("hunter2", 7, "forward"), Frame(__file__, 218103809, "forward"), Frame(__file__, 1, "hunter2 too")]
+    samples = [Sample((whole, last), 1.0, "forward", 1) for last in (whole, *torn)]
+    StackRows(loop.recording.record, Reader()).write("main", samples)
+    assert loop.finish().table("lines")["seconds"].tolist() == [1]
+    assert files_holding("cof", "hunter2") == []
 
 
 PHASES = ["data", "forward", "backward", "optimizer", "other"]

@@ -10,6 +10,7 @@ from cofcallbacks.analysis.advice.frameworks import LAUNCHED_TERMS
 from cofcallbacks.analysis.figures import Figures
 from cofcallbacks.analysis.gaps import INCOMPLETE, Gaps
 from cofcallbacks.analysis.rows import Rows
+from cofcallbacks.schema.code import TRAINER
 from cofcallbacks.schema.facts import ProfileFacts
 from cofcallbacks.schema.tables import SUMS
 
@@ -67,7 +68,9 @@ def _top_lines(stacks: pd.DataFrame) -> list[dict[str, Any]]:
     stacks = stacks.assign(seconds=stacks["seconds"].astype(float) / stacks["rank"].nunique())
     # Stacks without a line of the user's are part of the phase too.
     stacks["phase_s"] = stacks.groupby(phase)["seconds"].transform("sum")
-    calls = stacks[stacks["file"].notna()].groupby([*line, "phase_s", "call"], dropna=False)["seconds"].sum()
+    # The line that started the trainer is beneath all of the trainer's work, and says nothing.
+    own = stacks[stacks["file"].notna() & ~stacks["work"].isin([TRAINER])]
+    calls = own.groupby([*line, "phase_s", "call"], dropna=False)["seconds"].sum()
     lines = calls.sort_values(ascending=False, kind="stable").reset_index()
     lines["seconds"] = lines.groupby(line, dropna=False)["seconds"].transform("sum")
     lines = lines.drop_duplicates(line).assign(share=lambda table: table["seconds"] / table["phase_s"])

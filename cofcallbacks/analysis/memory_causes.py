@@ -37,6 +37,8 @@ def held_by(holder: Holder | None, on_host: bool, is_freed: bool = False) -> Cau
     if holder.is_metric and is_by_size:
         evidence = [Evidence.HELD_BY_METRIC]
         remedies = [Remedy.BIN_METRIC, *([] if is_freed else [Remedy.RESET_METRIC])]
+    elif "cycle" in holder.parts and is_by_size:
+        evidence, remedies = [Evidence.HELD_BY_CYCLE], [Remedy.NO_CYCLE]
     elif not is_by_size:
         evidence, remedies = [Evidence.HELD_BY_GRAPH], [Remedy.DETACH]
     else:

@@ -59,7 +59,7 @@ class CofTimer(CofCallback):
         from cofcallbacks.probes.flops import FlopsProbe
         from cofcallbacks.probes.host import HostProbe
         from cofcallbacks.probes.recompiles import RecompileProbe
-        from cofcallbacks.probes.settings import SettingsProbe
+        from cofcallbacks.probes.settings.probe import SettingsProbe
         from cofcallbacks.probes.time import TimeProbe
 
         causes = [HostProbe(), SettingsProbe(), RecompileProbe(), AgeingProbe()]
@@ -128,7 +128,7 @@ class CofStacks(CofCallback):
         super().__init__(device)
 
     def probes(self) -> list[Probe]:
-        from cofcallbacks.probes.stacks import StackProbe
+        from cofcallbacks.probes.stacks.probe import StackProbe
 
         return [StackProbe()]
 

@@ -8,7 +8,7 @@ from cofcallbacks.devices.memory import MemoryReading
 from cofcallbacks.errors import Unavailable, give_up
 from cofcallbacks.masking import mask_text
 from cofcallbacks.probes import memory_split
-from cofcallbacks.probes.holders import HolderSearch
+from cofcallbacks.probes.holders.search import HolderSearch
 from cofcallbacks.probes.memory_peak import Peak
 from cofcallbacks.recording.budget import Account
 from cofcallbacks.recording.probe import Position, Probe

@@ -18,7 +18,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from cofcallbacks.errors import InputError, Unavailable, give_up
 from cofcallbacks.probes import torch_private
-from cofcallbacks.probes.modules import ModuleWatch
+from cofcallbacks.probes.modules.probe import ModuleWatch
 from cofcallbacks.recording.probe import Probe
 from cofcallbacks.schema import BACKWARD, DATA, FORWARD_BACKWARD, SPAN_PHASES
 from cofcallbacks.schema.facts import GpuActivity, ProfileFacts

@@ -9,7 +9,7 @@ from cofcallbacks.masking import mask_text
 from cofcallbacks.recording.entry import Entry
 from cofcallbacks.recording.rank_record import RankRecord
 from cofcallbacks.recording.timeline import Timeline
-from cofcallbacks.sampling.places import Reader
+from cofcallbacks.sampling.places import is_users_file
 from cofcallbacks.schema.code import HookCallsRow
 
 # The classes whose hooks are empty, in either trainer.
@@ -62,7 +62,7 @@ class HookTimes:
         if (name, method) not in self._hooks:
             row = HookCallsRow(0, name, method, kind, "", 0, 0.0, 0.0)
             code = getattr(inspect.unwrap(function), "__code__", None)
-            if code and Reader().module(code.co_filename) is None:
+            if code and is_users_file(code.co_filename):
                 row.file, row.line = mask_text(code.co_filename), code.co_firstlineno
             self._hooks[name, method] = Hook(self._line, row)
         return self._hooks[name, method]

@@ -1,6 +1,7 @@
 """Reads a stack: the innermost line of the user's code, the library call beneath it, and what kind of work that is."""
 
 import functools
+import os
 import re
 import sys
 import sysconfig
@@ -15,7 +16,9 @@ from cofcallbacks.schema.code import IMPORT, LIBRARY, LOOP, MODEL, TRAINER, WAIT
 _OURS = "cofcallbacks"
 _STDLIB = sysconfig.get_path("stdlib") + "/"
 _INSTALLED = re.compile(r".*/(?:site|dist)-packages/")
-_GENERATED = re.compile(r"<(?!stdin|ipython)|.*/torchinductor_")
+# The code of `python -c` has the name that generated code has otherwise.
+_GENERATED = re.compile(rf"<(?!stdin|ipython{'|string' * ('-c' in sys.orig_argv[:4])})|.*/torchinductor_")
+_FILE, _FUNCTION = re.compile(r".*\.pyx?|<[^<>]{1,80}>[\w.]*"), re.compile(r"\w+|<[\w ]+>")
 # These are libraries wherever they lie, as in a checkout that is installed for editing.
 _FRAMEWORKS = (_OURS, "torch", "lightning", "pytorch_lightning", "transformers", "accelerate", "deepspeed", "trl")
 _TRAINERS = re.compile(r"(lightning\.pytorch|pytorch_lightning)\.(loops|trainer\.trainer)|transformers\.trainer$")
@@ -52,6 +55,17 @@ def _library_module(file: str) -> str | None:
     return (
         file.removeprefix(roots[0]).removesuffix(".py").removesuffix("/__init__").replace("/", ".") if roots else None
     )
+
+
+def is_users_file(file: str) -> bool:
+    return _library_module(file) is None
+
+
+@functools.lru_cache(maxsize=8192)
+def is_sound(frame: Frame) -> bool:
+    """py-spy reads a process that runs on. A frame that was freed meanwhile shows whatever text lies there now."""
+    is_a_file = _FILE.fullmatch(frame.file) or os.path.isfile(frame.file)  # noqa: PTH113  (It may hold any character.)
+    return bool(is_a_file and _FUNCTION.fullmatch(frame.function) and 0 <= frame.line < 1_000_000)
 
 
 class Reader:

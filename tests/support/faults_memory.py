@@ -50,6 +50,7 @@ def in_epochs(step):
 
 GATHERED = holder("EvalLoopContainer.tensors", "in_evaluation")
 FAULTS = [
+    ("memory_leak", memory(growth=1, holders=holder("main.batches", parts=["cycle"]))),
     ("memory_leak", memory(growth=1)),
     ("memory_leak", memory(growth=1, source="mallinfo2")),
     ("memory_leak", memory(lambda step: 10 + max(0, step - 70), steps=100)),

@@ -26,6 +26,17 @@ def stack(phase, seconds=5, **columns):
     return {"tables": {"stacks": [row | {"seconds": seconds} | place | columns]}}
 
 
+def in_the_trainer(*functions):
+    """A start-up that is spent in the last of these."""
+    frames = [
+        {"frame": at, "function": name, "file": "/transformers/trainer.py", "line": 1}
+        for at, name in enumerate(functions)
+    ]
+    frames = [frame | ({"caller": frame["frame"] - 1} if frame["frame"] else {}) for frame in frames]
+    tables = stack("startup", work="trainer", frame=len(frames) - 1)["tables"] | {"frames": frames}
+    return span("startup", step=0) | {"tables": tables}
+
+
 def hook(kind="callback", phase="other", seconds=2, calls=20):
     row = {"step": 20, "name": "Tidy", "hook": "on_end", "kind": kind, "phase": phase, "calls": calls}
     return {"tables": {"hook_calls": [row | {"seconds": seconds, "phase_s": seconds}]}}
@@ -91,6 +102,8 @@ FAULTS = [
     ("startup", span("startup", step=0)),
     ("startup", span("startup", step=0) | stack("startup")),
     ("startup", span("startup", step=0) | hook(phase="startup", seconds=5)),
+    ("startup", in_the_trainer("train", "_load_from_checkpoint")),
+    ("hot_spot", stack("forward", call="torchmetrics.classification.update") | {"settings": {"deterministic": True}}),
     ("stall", at_step(9, other_s=1, gc_s=1)),
     ("stall", at_step(9, forward_s=1, compiled=True)),
     ("stall", recompile("tensor 'x' size mismatch at index 0")),

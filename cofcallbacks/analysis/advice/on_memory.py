@@ -25,6 +25,7 @@ class Evidence(Sentence):
     HELD_BY = "`{owner}` holds it."
     HELD_IN_PARTS = "`{owner}` holds it, in {parts}."
     HELD_BY_METRIC = "The metric `{owner}` stores all that it is given, in its state {parts}."
+    HELD_BY_CYCLE = "`{owner}` is an `itertools.cycle`, which keeps every item of its first pass."
     HELD_BY_GRAPH = "`{owner}` keeps the autograd graph of every batch alive."
     GRAPHS_TOO = "Its tensors also keep their autograd graphs alive."
     GROWS_IN = "It grows in the {grows_in} phase."
@@ -69,6 +70,7 @@ class Remedy(Sentence):
     )
     REDUCE_AT_ONCE = "Reduce each batch's results at once, and keep only sums or counts in `{owner}`."
     MOVE_TO_HOST = "What must be kept can wait on the host, with `.cpu()`."
+    NO_CYCLE = "Use a generator in its place: `while True: yield from loader`. That also shuffles anew for each pass."
     DETACH = "Call `.detach()` on what goes into `{owner}`, or `.item()` on a single number."
     BIN_METRIC = (
         "Use a form of the metric whose state has a fixed size: a curve or its area, such as AUROC or average "

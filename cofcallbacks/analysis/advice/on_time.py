@@ -41,6 +41,7 @@ class Evidence(Sentence):
     OWN_CODE_AT_START = (
         "Before the steps ran at their pace, the script's own code took {lost_s}, {share:.0%} of the run."
     )
+    TRAINER_AT_START = "Before the first step, the trainer spent {lost_s} in `{owner}`, {share:.0%} of the run."
     START_TOOK = "Start-up and the first steps took {lost_s}, {share:.0%} of the run."
 
     STALLS_IN_GC = _STALLS % "garbage collection"
@@ -128,6 +129,12 @@ class Remedy(Sentence):
         "the whole model. A short run may be faster without compiling."
     )
     NO_SANITY_CHECK = "Set `num_sanity_val_steps` to 0."
+    GIVE_LENGTHS = (
+        "Grouping by length reads every sample. Give `LengthGroupedSampler` the `lengths` yourself, or do not group."
+    )
+    TRIM_START = "Look for the setting that makes the trainer do that."
+    CHEAPER_LOADING = "Make that line cheaper, or prepare the samples beforehand."
+    MIND_DETERMINISM = "Deterministic algorithms are on, under which operators such as `bincount` can be far slower."
     PREPARE_ONCE = "Do that once, and keep the result on disk for the next run."
     MARK_LOADING = 'Mark the loading as `cofphase("data")`, to tell it from the rest.'
 

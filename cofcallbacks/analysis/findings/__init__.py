@@ -55,6 +55,12 @@ def _with_hidden_loading(finding: Finding) -> Finding:
     return finding._replace(evidence=evidence, remedies=remedies)
 
 
+def _with_determinism(finding: Finding) -> Finding:
+    """torchmetrics counts by a far slower route then."""
+    is_a_metric = str(finding.figures.get("call")).startswith("torchmetrics.classification")
+    return finding._replace(remedies=[*finding.remedies, Remedy.MIND_DETERMINISM]) if is_a_metric else finding
+
+
 def _plain(value: object) -> float | str | None:
     """numpy's numbers are no JSON, and nor is NaN."""
     plain = value.item() if isinstance(value, np.generic) else value
@@ -93,6 +99,8 @@ def find(rows: Rows, summary: Summary, voice: Voice) -> list[WordedFinding]:
     for rule in _RULES if has_steps else (memory.out_of_memory,):
         result = rule(case)
         found += [result] if isinstance(result, Finding) else result or ()
+    if voice.setting("deterministic"):
+        found = [_with_determinism(finding) for finding in found]
     if DATA in rows.unseen:
         found = [_with_hidden_loading(finding) for finding in found]
     return [_worded(case, finding, voice) for finding in fold(case, found)]

@@ -1,6 +1,6 @@
 """Which lines and which hook a stretch of lost time belongs to."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import PurePath
 from typing import NamedTuple
@@ -117,16 +117,19 @@ class Code:
         """The one that alone takes at least half of that time."""
         return next((hook for hook in self.hooks if hook.phase == phase and hook.time_s >= lost_s / 2), None)
 
+    def through(self, stacks: pd.DataFrame) -> Iterator[tuple[list[tuple[str, str]], float]]:
+        """Each stack's files and functions, innermost first, with its seconds."""
+        table = self._rows.table("frames")
+        frames = {(row["rank"], row["frame"]): row for row in table.astype({"caller": float}).to_dict("records")}
+        for rank, number, seconds in zip(stacks["rank"], stacks["frame"], stacks["seconds"], strict=True):
+            stack: list[tuple[str, str]] = []
+            while (frame := frames.get((rank, number))) and len(stack) < len(frames):
+                stack.append((frame["file"], frame["function"]))
+                number = frame["caller"]
+            yield stack, seconds
+
     def within(self, hook: Costly, stacks: pd.DataFrame) -> pd.DataFrame:
         """Those of the stacks that pass through a hook of the user's."""
-        frames = self._rows.table("frames")
-        frames = frames[frames["rank"] == hook.rank].sort_values("frame")
-        is_hook = (
-            (frames["file"] == hook.file) & (frames["function"] == hook.hook) & (frames["line"] >= (hook.line or 0))
-        )
-        inside = set(frames.loc[is_hook.fillna(False).astype(bool), "frame"])
-        # A frame's number is higher than its caller's.
-        for frame, caller in zip(frames["frame"], frames["caller"].astype(float), strict=True):
-            if caller in inside:
-                inside.add(frame)
-        return stacks[(stacks["rank"] == hook.rank) & stacks["frame"].isin(inside)]
+        stacks = stacks[stacks["rank"] == hook.rank]
+        is_inside = [(hook.file, hook.hook) in stack for stack, _ in self.through(stacks)]
+        return stacks[pd.Series(is_inside, index=stacks.index, dtype=bool)]

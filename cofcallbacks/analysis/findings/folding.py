@@ -13,7 +13,7 @@ def speedup(total_s: float, lost_s: float) -> float:
 
 def whole_s(case: Case, finding: Finding) -> float:
     """The time that `speedup` is of. A line at start-up may lie before the trainer."""
-    return case.wall_s if finding.kind == "startup" and finding.where else case.trained_s
+    return case.wall_s if finding.kind == "startup" and (finding.where or finding.owner) else case.trained_s
 
 
 def _badness(case: Case, finding: Finding) -> float:

@@ -75,6 +75,9 @@ def slow_input(case: Case) -> Finding | None:
         lines, lost_s = Blame(), lost_s + case.outside_steps(DATA, "total_s") + case.outside_steps(OTHER, "total_s")
     else:
         lines = lines_of_loading(case.usual_stacks(DATA, MAIN), case.usual_stacks(DATA, WORKER))
+    # Workers hide a slow line only as far as there are CPUs for them.
+    if change and lines.where and (lines.where[0]["share"] or 0) >= 0.5:
+        remedies = [Remedy.CHEAPER_LOADING, *remedies]
     figures = {"wait_s": wait_s, "step_s": step_s, "share": wait_s / step_s, "phase": DATA, **lines.figures}
     figures |= {"workers": case.setting("num_workers"), "proposed": change and change.proposed}
     evidence = [Evidence.DATA_WAIT, *lines.evidence]

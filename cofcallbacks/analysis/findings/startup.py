@@ -1,5 +1,8 @@
 """Time before the steps run at their pace. It is left out of the rates, and every restart pays it again."""
 
+import re
+from collections import defaultdict
+
 import pandas as pd
 
 from cofcallbacks.analysis.advice.on_time import Evidence, Remedy
@@ -13,6 +16,9 @@ from cofcallbacks.schema.code import IMPORT, MAIN, TRAINER, WORKER
 _SHARE_LEAST = 0.25
 # Skipping is pure waste, and a line of the user's can be changed. The rest every run has some of.
 _SKIPPING_LEAST_S, _NAMED_LEAST_S, _LEAST_S = 1.0, 2.0, 5.0
+_TRAINERS = re.compile("/(transformers|trl|lightning|pytorch_lightning)/")
+# For the other ranks or for the workers, which are importing meanwhile.
+_WAITING = re.compile("/(torch/distributed|multiprocessing)/")
 
 
 def _finding(case: Case, lost_s: float, evidence: Evidence, remedy: Remedy, lines: Blame, **more: str) -> Finding:
@@ -57,6 +63,8 @@ def slow_start(case: Case) -> Finding | None:
     if not found and case.summary["framework"] == "lightning" and checking_s >= max(_NAMED_LEAST_S, judged_s):
         checks = _finding(case, checking_s, Evidence.SANITY_CHECK, Remedy.NO_SANITY_CHECK, Blame())
         found.append(checks._replace(change=Change("num_sanity_val_steps", 0)))
+    if not found and (preparing := _trainers_work(case, main, judged_s)):
+        found.append(preparing)
     if not found and (all_s := set_up_s + model_s) >= max(_LEAST_S, judged_s):
         remedy = Remedy.SAMPLE_STACKS if case.code.stacks.empty else Remedy.READ_LINES
         found.append(_finding(case, all_s, Evidence.START_TOOK, remedy, Blame(), phase=STARTUP))
@@ -76,3 +84,27 @@ def _own_code(case: Case, stacks: pd.DataFrame, judged_s: float) -> Finding | No
     if hook and hook.time_s >= lost_s / 2:
         return _finding(case, lost_s, Evidence.HOOK_AT_START, Remedy.PREPARE_ONCE, lines, owner=hook.owner)
     return _finding(case, lost_s, Evidence.OWN_CODE_AT_START, Remedy.PREPARE_ONCE, lines)
+
+
+def _trainers_work(case: Case, stacks: pd.DataFrame, judged_s: float) -> Finding | None:
+    """What the trainer does before its first step, such as reading every sample for its length."""
+    stacks = stacks[(stacks["phase"] == STARTUP) & stacks["work"].isin([TRAINER]) & (stacks["rank"] == 0)]
+    if stacks["seconds"].sum() < max(_NAMED_LEAST_S, judged_s):
+        return None
+    # By function, its seconds and how deep it lies.
+    functions: dict[str, list[float]] = defaultdict(lambda: [0.0, 0])
+    for stack, seconds in case.code.through(stacks):
+        if not any(_WAITING.search(file) for file, _ in stack):
+            names = [
+                name for file, name in reversed(stack) if _TRAINERS.search(file) and not name.startswith(("<", "__"))
+            ]
+            for depth, name in enumerate(dict.fromkeys(names)):
+                functions[name] = [functions[name][0] + seconds, depth]
+    costly = [name for name, (seconds, _) in functions.items() if seconds >= max(_NAMED_LEAST_S, judged_s)]
+    if not costly:
+        return None
+    name = max(costly, key=lambda name: functions[name][1])
+    remedy = (
+        Remedy.GIVE_LENGTHS if "sampler" in name and case.summary["framework"] == "transformers" else Remedy.TRIM_START
+    )
+    return _finding(case, functions[name][0], Evidence.TRAINER_AT_START, remedy, Blame(), owner=name)

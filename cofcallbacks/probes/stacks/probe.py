@@ -7,8 +7,8 @@ import threading
 import torch
 
 from cofcallbacks.errors import describe, log
-from cofcallbacks.probes.stack_rows import Sample, StackRows
-from cofcallbacks.probes.stack_sampler import NAME, Sampler
+from cofcallbacks.probes.stacks.rows import Sample, StackRows
+from cofcallbacks.probes.stacks.sampler import NAME, Sampler
 from cofcallbacks.recording.job import Job
 from cofcallbacks.recording.probe import Probe
 from cofcallbacks.sampling import early, leave

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from cofcallbacks.devices.workers import loader_workers
 from cofcallbacks.errors import Unavailable, log
-from cofcallbacks.probes.stack_rows import Sample, StackRows, in_a_worker
-from cofcallbacks.probes.stack_window import Placed, StackWindow
+from cofcallbacks.probes.stacks.rows import Sample, StackRows, in_a_worker
+from cofcallbacks.probes.stacks.window import Placed, StackWindow
 from cofcallbacks.recording.entry import Entry
 from cofcallbacks.recording.probe import Context
 from cofcallbacks.sampling.frame import Stack, glance

@@ -13,9 +13,9 @@ from torch.utils.module_tracker import ModuleTracker
 from cofcallbacks.errors import give_up
 from cofcallbacks.masking import mask
 from cofcallbacks.patching import Patches
-from cofcallbacks.probes import modules_private as private
-from cofcallbacks.probes.modules_names import named_modules
-from cofcallbacks.probes.modules_saved import SavedBytes
+from cofcallbacks.probes.modules import private
+from cofcallbacks.probes.modules.names import named_modules
+from cofcallbacks.probes.modules.saved import SavedBytes
 from cofcallbacks.probes.torch_private import on_compile, uses_dynamo
 from cofcallbacks.recording.probe import Context
 from cofcallbacks.schema.modules import ModuleRow

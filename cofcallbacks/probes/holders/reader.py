@@ -1,13 +1,15 @@
 """What an object of any kind holds by name, and whose code it is."""
 
+import gc
+import itertools
 import types
 from typing import Any, NamedTuple
 
 import torch
 
-from cofcallbacks.probes import holders_objects as objects
-from cofcallbacks.probes import holders_roots as roots
-from cofcallbacks.probes.holders_objects import Attributes, is_a, of_class
+from cofcallbacks.probes.holders import objects, roots
+from cofcallbacks.probes.holders.objects import Attributes, is_a, of_class
+from cofcallbacks.sampling.places import is_users_file
 
 
 class Kind(NamedTuple):
@@ -27,11 +29,13 @@ class Reader:
 
     def read(self, value: Any) -> tuple[Kind, Attributes]:
         if is_a(value, types.FunctionType):
-            is_users = roots.is_users_file(value.__code__.co_filename)
+            is_users = is_users_file(value.__code__.co_filename)
             return Kind(value.__code__.co_name, is_users), objects.captured(value) if is_users else []
         if is_a(value, types.GeneratorType):
-            is_users, frame = roots.is_users_file(value.gi_code.co_filename), value.gi_frame
+            is_users, frame = is_users_file(value.gi_code.co_filename), value.gi_frame
             return Kind(value.gi_code.co_name, is_users), roots.locals_of(frame) if frame and is_users else []
+        if type(value) is itertools.cycle:  # It keeps its whole first pass, in a list that only the collector shows.
+            return Kind("cycle"), [("cycle", held) for held in gc.get_referents(value) if type(held) is list][:1]
         if is_a(value, types.MethodType):
             return Kind(None), [("self", value.__self__)]
         if is_a(value, type):

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 
 from cofcallbacks.devices import workers
 from cofcallbacks.devices.memory import Memory, MemoryReading
-from cofcallbacks.probes.holders_evaluation import EvaluationWatch
-from cofcallbacks.probes.holders_ledger import Ledger
-from cofcallbacks.probes.holders_look import Extent, extent_now, starts_of
-from cofcallbacks.probes.holders_roots import Root, frames_from, frames_of_error
+from cofcallbacks.probes.holders.evaluation import EvaluationWatch
+from cofcallbacks.probes.holders.ledger import Ledger
+from cofcallbacks.probes.holders.look import Extent, extent_now, starts_of
+from cofcallbacks.probes.holders.roots import Root, frames_from, frames_of_error
 from cofcallbacks.recording.budget import Account
 from cofcallbacks.recording.probe import Context
 from cofcallbacks.schema.holders import EVALUATIONS, DatasetObjects, HolderFacts

@@ -7,9 +7,9 @@ from collections import deque
 from collections.abc import Callable
 
 from cofcallbacks.devices.memory import Memory, MemoryReading
-from cofcallbacks.probes.holders_ledger import Ledger, lowest
-from cofcallbacks.probes.holders_look import starts_of
-from cofcallbacks.probes.holders_roots import frames_from
+from cofcallbacks.probes.holders.ledger import Ledger, lowest
+from cofcallbacks.probes.holders.look import starts_of
+from cofcallbacks.probes.holders.roots import frames_from
 
 _INTERVAL_S = 0.02
 _READING_SHARE = 0.002

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
-from cofcallbacks.probes import modules_private as private
+from cofcallbacks.probes.modules import private
 
 _DEPTH_MOST = 4
 

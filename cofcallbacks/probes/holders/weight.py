@@ -5,9 +5,9 @@ import types
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from cofcallbacks.probes import holders_objects as objects
-from cofcallbacks.probes.holders_objects import is_a
-from cofcallbacks.probes.holders_tensors import BUFFERS, buffer_of, graph_of
+from cofcallbacks.probes.holders import objects
+from cofcallbacks.probes.holders.objects import is_a
+from cofcallbacks.probes.holders.tensors import BUFFERS, buffer_of, graph_of
 
 _SAMPLE_ITEMS = 256
 _INNER_SAMPLE_ITEMS = 32

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from cofcallbacks.probes.holders_objects import is_a, of_array
+from cofcallbacks.probes.holders.objects import is_a, of_array
 
 BUFFERS = (torch.Tensor, np.ndarray, bytes, bytearray, str)
 _CHAIN_NODES_MOST = 20_000

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from msgspec import structs
 
 from cofcallbacks.devices.memory import MemoryReading
-from cofcallbacks.probes.holders_look import Grown, Look, look
-from cofcallbacks.probes.holders_names import name_of
-from cofcallbacks.probes.holders_roots import Root
+from cofcallbacks.probes.holders.look import Grown, Look, look
+from cofcallbacks.probes.holders.names import name_of
+from cofcallbacks.probes.holders.roots import Root
 from cofcallbacks.schema import MIB
 from cofcallbacks.schema.holders import Holder
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch.nn import Module, ModuleList
 
-from cofcallbacks.probes.modules_private import WRAPPED
+from cofcallbacks.probes.modules.private import WRAPPED
 
 
 class Named(NamedTuple):

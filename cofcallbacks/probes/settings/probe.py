@@ -7,8 +7,9 @@ import torch
 import torch.distributed as dist
 
 from cofcallbacks.patching import Method, Patches
-from cofcallbacks.probes import settings_private, torch_private
-from cofcallbacks.probes.settings_passes import PassLook, Precision, slowdown_on_cpu
+from cofcallbacks.probes import torch_private
+from cofcallbacks.probes.settings import private as settings_private
+from cofcallbacks.probes.settings.passes import PassLook, Precision, slowdown_on_cpu
 from cofcallbacks.recording.probe import Probe
 from cofcallbacks.schema.host import SettingFacts
 
@@ -94,6 +95,7 @@ class SettingsProbe(Probe):
         facts.threads = torch.get_num_threads()
         facts.has_tf32_and_bf16 = job.device.has_tf32_and_bf16()
         settings: dict[str, object] = {"threads": facts.threads}
+        settings["deterministic"] = torch.are_deterministic_algorithms_enabled()
         if self._first_step is not None:  # Until then, Lightning has yet to replace the script's choice with its own.
             self._detects_anomalies |= torch.is_anomaly_enabled() or self._look.detects_anomalies
             settings["detect_anomaly"] = self._detects_anomalies or facts.anomaly_stacks > 0

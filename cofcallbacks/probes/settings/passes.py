@@ -14,7 +14,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
 from cofcallbacks.patching import Patches
-from cofcallbacks.probes import settings_private, torch_private
+from cofcallbacks.probes import torch_private
+from cofcallbacks.probes.settings import private as settings_private
 
 # While the hook is there, every module's call takes torch's slow path.
 _CALLS_MOST = 64

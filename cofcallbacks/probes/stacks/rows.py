@@ -8,7 +8,7 @@ from typing import NamedTuple
 from cofcallbacks.masking import known_secrets, mask_text
 from cofcallbacks.recording.probe import Output
 from cofcallbacks.sampling.frame import Frame, Stack
-from cofcallbacks.sampling.places import Reader
+from cofcallbacks.sampling.places import Reader, is_sound
 from cofcallbacks.schema.code import TRAINER, WAIT, WORKER, FrameRow, StackRow
 
 # Past this many, a new stack ends at its last known frame. The user's line is kept all the same.
@@ -28,6 +28,10 @@ class Sample(NamedTuple):
 def in_a_worker(stack: Stack) -> Stack:
     """A forked worker's stack begins with its parent's, which does not run there."""
     return stack[next((at for at, frame in enumerate(stack) if frame.function == _WORKERS_LOOP), 0) :]
+
+
+def _is_whole(stack: Stack) -> bool:
+    return bool(stack) and all(map(is_sound, stack))
 
 
 class StackRows:
@@ -52,7 +56,7 @@ class StackRows:
         read = self._read
         rows: dict[tuple[object, ...], StackRow] = {}
         lines_s: dict[Frame | None, float] = defaultdict(float)
-        for stack, seconds, phase, step, stands_out in (sample for sample in samples if sample.stack):
+        for stack, seconds, phase, step, stands_out in (sample for sample in samples if _is_whole(sample.stack)):
             stack, own, call, work = read(stack)
             if process == WORKER and own is None and not any(each.file.endswith(_WORKERS_FETCH) for each in stack):
                 work = WAIT

@@ -2,16 +2,15 @@
 
 import inspect
 import sys
-import sysconfig
 import types
 from collections.abc import Iterator, Sequence
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
-from cofcallbacks.probes.holders_objects import Attributes, is_a, named, of_class
+from cofcallbacks.probes.holders.objects import Attributes, is_a, named, of_class
+from cofcallbacks.sampling.places import is_users_file
 
 _OURS = str(PurePath(__file__).parents[1]) + "/"
-_STANDARD = (sysconfig.get_path("stdlib"), "<frozen")
 _NAMESPACE = vars(types.ModuleType)["__dict__"]
 
 
@@ -25,10 +24,6 @@ class Root(NamedTuple):
 
     def variables(self) -> Attributes:
         return locals_of(self.source) if is_a(self.source, types.FrameType) else named(self.source)
-
-
-def is_users_file(file: str) -> bool:
-    return not (file.startswith((_OURS, *_STANDARD)) or "site-packages" in file or "dist-packages" in file)
 
 
 def _globals_of(module: object) -> dict[str, Any]:

@@ -13,14 +13,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from cofcallbacks.probes import holders_objects as objects
-from cofcallbacks.probes import holders_roots as roots
-from cofcallbacks.probes.holders_names import Link, name_of
-from cofcallbacks.probes.holders_objects import is_a
-from cofcallbacks.probes.holders_reader import Reader
-from cofcallbacks.probes.holders_roots import Root
-from cofcallbacks.probes.holders_tensors import BUFFERS, Chain, buffer_of, chain_of, graph_of
-from cofcallbacks.probes.holders_weight import Scale, Weight
+from cofcallbacks.probes.holders import objects, roots
+from cofcallbacks.probes.holders.names import Link, name_of
+from cofcallbacks.probes.holders.objects import is_a
+from cofcallbacks.probes.holders.reader import Reader
+from cofcallbacks.probes.holders.roots import Root
+from cofcallbacks.probes.holders.tensors import BUFFERS, Chain, buffer_of, chain_of, graph_of
+from cofcallbacks.probes.holders.weight import Scale, Weight
 from cofcallbacks.schema.holders import DatasetObjects
 
 # Of this thread's CPU time, so that a busy machine sees as much as an idle one.

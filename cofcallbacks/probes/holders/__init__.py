@@ -1,0 +1,1 @@
+"""The look at what holds the memory."""

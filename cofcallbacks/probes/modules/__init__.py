@@ -1,0 +1,1 @@
+"""Time and saved bytes by module, in the profiler's window."""

@@ -1,0 +1,1 @@
+"""The settings that bear on speed, and what they cost."""

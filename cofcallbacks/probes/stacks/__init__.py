@@ -1,0 +1,1 @@
+"""CofStacks's part: when stacks are sampled, and the rows that they become."""
