@@ -12,8 +12,9 @@ def speedup(total_s: float, lost_s: float) -> float:
 
 
 def whole_s(case: Case, finding: Finding) -> float:
-    """The time that `speedup` is of. A line at start-up may lie before the trainer."""
-    return case.wall_s if finding.kind == "startup" and (finding.where or finding.owner) else case.trained_s
+    """The time that `speedup` is of. What is lost at start-up may lie before the trainer, among the imports."""
+    before_s = (finding.lost_s or 0.0) - (case.trained_s - case.running_s) if finding.kind == "startup" else 0.0
+    return min(case.wall_s, case.trained_s + max(0.0, before_s))
 
 
 def _badness(case: Case, finding: Finding) -> float:

@@ -35,7 +35,7 @@ class Reader:
             is_users, frame = is_users_file(value.gi_code.co_filename), value.gi_frame
             return Kind(value.gi_code.co_name, is_users), roots.locals_of(frame) if frame and is_users else []
         if type(value) is itertools.cycle:  # It keeps its whole first pass, in a list that only the collector shows.
-            return Kind("cycle"), [("cycle", held) for held in gc.get_referents(value) if type(held) is list][:1]
+            return Kind("cycle"), [("cycle", held) for held in gc.get_referents(value) if type(held) is list]
         if is_a(value, types.MethodType):
             return Kind(None), [("self", value.__self__)]
         if is_a(value, type):
