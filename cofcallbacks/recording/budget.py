@@ -12,7 +12,7 @@ from cofcallbacks.recording.timeline import Timeline
 class Account(NamedTuple):
     """Each kind of work has its own, so that a costly one does not starve the others.
 
-    All the shares together stay under 0.9 %. The rest of the 1 % is for counting batches, which is never left out.
+    All the shares together stay under 0.95 %. The rest of the 1 % is for counting batches, which is never left out.
     """
 
     name: str
