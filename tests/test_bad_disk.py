@@ -160,5 +160,5 @@ def test_512_ranks_make_few_calls(monkeypatch):
     time.sleep(1.2)
     assert calls == []
     loop.recording.close()
-    assert [call.__name__ for call in calls] == ["open"] * 3 + ["replace"]  # Steps, spans, and the status.
+    assert [call.__name__ for call in calls] == ["open"] * 4 + ["replace"]  # Steps, spans, host, and the status.
     assert json.loads(STATUS.read_text())["flush_interval_s"] == 16

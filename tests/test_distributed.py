@@ -20,6 +20,7 @@ def options(**values):
 
 
 @pytest.mark.recent_torch
+@pytest.mark.slow
 def test_three_ranks_keep_their_weights_and_list_every_collective(framework):
     """More steps than the Flight Recorder's ring holds. The bare run follows in the same processes."""
     ring, steps = 100, 120

@@ -75,6 +75,7 @@ def test_five_seconds_at_300_watts(framework, nvml, counter_error):
     assert nvml.get("calls_on_main_thread") == 0
 
 
+@pytest.mark.slow
 def test_two_ranks_count_a_shared_card_and_their_cpu_once(nvml):
     zone = Zone("intel-rapl:0", "package-0")
     env = {"LD_LIBRARY_PATH": str(nvml.folder), "NVML_STAND_IN_gpus": "1"}

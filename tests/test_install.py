@@ -2,11 +2,13 @@
 
 from pathlib import Path
 
+import pytest
 from support.commands import python, run, scalars
 from support.sweeps import summary
 from support.wheel import install
 
 
+@pytest.mark.slow
 def test_the_wheel_runs_an_example_grid_and_draws_its_report(tmp_path_factory, monkeypatch):
     site = install(tmp_path_factory, monkeypatch)
     imported = python("import cofcallbacks\nprint(cofcallbacks.__file__)").stdout

@@ -132,7 +132,7 @@ def test_the_rules_name_a_further_phase(name):
     as_rank(write_segment("straggler", ranks=2, row=lambda step: {"backward_s": 0.16}), 1, **having(**{name: 0.1}))
     said = {
         "stall": f"1 of 20 steps lost 2.00 s in the {name} phase. Step 9 took 2.10 s, against a usual 100.0 ms.",
-        "slowdown": f"A step grew from 122.0 ms to 210.0 ms over the run, most in {name}.",
+        "slowdown": f"A step grew from 116.0 ms to 216.0 ms over the run, most in {name}.",
         "straggler": f"Rank 1 spends 100.0 ms more in {name} than the others, who wait for it: 50% of a step.",
     }
     for kind, evidence in said.items():

@@ -32,6 +32,7 @@ def test_lightnings_counters_and_methods(package):
     assert lightning_private.logger_step(trainer) == 3
     assert list(lightning_private.last_metrics(trainer)) == ["loss"]
     assert callable(getattr(trainer, lightning_private.RUN_STAGE))
+    assert [callable(getattr(*each)) for each in lightning_private.loader_starts(trainer)] == [True, True]
     seen = []
     trainer = planted.lightning_trainer([], 3, package=package, limit_val_batches=0)
     plant = Plant(actions={"forward": lambda call: seen.append(lightning_private.batches_done(trainer))})
@@ -60,8 +61,10 @@ def test_lightning_names_every_action_that_we_wait_for(package, monkeypatch):
         use(actions, starts, stops)
 
     monkeypatch.setattr(Actions, "use", use_and_note)
-    train(package, [CofTimer()], steps=2, validate_every=1)
-    named = listeners[0].keys()
+    trainer, _ = train(package, [CofTimer()], steps=2, validate_every=1)
+    for call in (trainer.test, trainer.predict):
+        call(trainer.lightning_module, planted.loader(None, 1))
+    named = {name for actions in listeners for name in actions}
     heard = {key for name in named for key in (re.sub(r"^\[(\w+)\].*\.", r"\1.", name), name.rpartition(".")[2])}
     assert len(waited_for) > 10
     assert waited_for - heard == set()

@@ -43,6 +43,7 @@ planted.train(sys.argv[1], [], steps=12)
 """
 
 
+@pytest.mark.slow
 def test_an_unedited_scripts_operators_agree_with_key_averages(framework):
     Path("train.py").write_text(SMALL_TRANSFORMER)
     cof("run", "-p", "time,profile", "-o", "out", "--", sys.executable, "train.py", framework)

@@ -172,9 +172,9 @@ def test_generation_without_a_count_costs_the_total_and_not_the_rate():
     ],
     ids=["padded prompts", "for 16 steps at once", "longer answers", "slower for the same", "one that hangs"],
 )
-def test_what_generation_does_by_its_nature_is_no_finding(kinds, row):
+def test_what_generation_does_by_its_nature_is_one_finding(kinds, row):
     write_segment(steps=64, phases=["generation"], row=row)
-    assert [finding["kind"] for finding in load_run("cof").summary["findings"]] == kinds
+    assert [finding["kind"] for finding in load_run("cof").summary["findings"]] == ["generation", *kinds]
 
 
 def test_runs_that_count_nothing_are_compared_by_their_steps_where_those_are_alike():

@@ -128,7 +128,7 @@ def test_a_missing_tool_is_listed_and_refused_with_the_remedy(nvml):
     env = NO_TOOLS | {"LD_LIBRARY_PATH": str(nvml.folder), "NVML_STAND_IN_gpus": "0"}
     states = dict(line.split(maxsplit=1) for line in cof("list", env=env).stdout.splitlines() if line[0] != " ")
     assert [name for name, state in states.items() if state.startswith("works")] == [
-        *("time", "mem", "profile", "comm", "links")
+        *("time", "mem", "stacks", "profile", "comm", "links")
     ]
     assert "Install NVIDIA Nsight Systems" in states["nsys"]
     assert "works: joules" in cof("list", env=env | {"NVML_STAND_IN_gpus": "1"}).stdout

@@ -37,6 +37,7 @@ def launch(*arguments):
 
 
 @pytest.mark.parametrize("framework", ["lightning", "transformers"])
+@pytest.mark.slow
 def test_an_unedited_script_ranks_by_its_planted_speed(framework, nvml):
     command = ["${interpreter}", "${program}", framework, "${args}"]
     parameters = {"forward_s": [0.3, 0.1], "steps": 15, "callbacks": ""}

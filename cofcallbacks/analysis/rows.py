@@ -1,9 +1,11 @@
 """The tables of one or more segments, as DataFrames."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, cached_property
 from typing import Any
 
+import duckdb
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
@@ -18,6 +20,8 @@ from cofcallbacks.schema.status import Manifest, SomeFacts
 from cofcallbacks.schema.tables import SUMS, TABLES, SqlType
 from cofcallbacks.store.reader import Segment
 
+Connect = Callable[[], AbstractContextManager[duckdb.DuckDBPyConnection]]
+
 _COUNTS = ("micro_batches", "samples", "tokens", "padded_tokens", "generated_tokens")
 _FLAGS = ("epoch_start", "compiled", "profiled", "non_finite")
 _STEP_COLUMNS = ("step", "start_s", *_COUNTS, "elements", "host_step_s", "gc_s", "own_s", *_FLAGS)
@@ -28,12 +32,12 @@ _PROVIDERS = {"CofTimer": "time", "CofMem": "mem", "CofEnergy": "energy"}
 _LAGS = ("lag_forward_s", "lag_backward_s")
 
 
-def read_table(name: str, segments: Sequence[Segment]) -> pd.DataFrame:
+def read_table(name: str, segments: Sequence[Segment], connect: Connect = database.connect) -> pd.DataFrame:
     tables = tables_of(segments)
     if name not in tables:
         raise InputError(f"There is no table {name!r}. {suggest(name, tables)}")
     query = database.ordered(name, database.table_query(name, [(segment, None) for segment in segments]))
-    with database.connect() as connection:
+    with connect() as connection:
         table = connection.execute(query).df()
     table.columns = pd.Index(["segment", "rank", *tables[name]])  # Unlike SQL, pandas tells names apart by case.
     return table
@@ -53,13 +57,24 @@ class Rows:
         self._times = [f"{name}_s" for name in ("step", *self.step_phases)]
         self._tables: dict[str, pd.DataFrame] = {}
         self._counts: dict[str, dict[Any, int]] = {}
+        self._connect: Connect = database.connect
+
+    @contextmanager
+    def in_one_database(self) -> Iterator[None]:
+        """For reading many tables. Starting DuckDB takes longer than reading a short run's."""
+        with database.connect() as connection:
+            self._connect = lambda: nullcontext(connection)
+            try:
+                yield
+            finally:
+                self._connect = database.connect
 
     def table(self, name: str) -> pd.DataFrame:
         if name not in self._tables:
             # Most tables of most runs are empty, and asking DuckDB takes some milliseconds each time.
             empty = pd.DataFrame(columns=["segment", "rank", *self.columns[name]])
             has_rows = self.segment.files(SUMS.get(name, name))
-            self._tables[name] = read_table(name, [self.segment]) if has_rows else empty
+            self._tables[name] = read_table(name, [self.segment], self._connect) if has_rows else empty
         return self._tables[name]
 
     @property
@@ -118,7 +133,7 @@ class Rows:
 
     def _read_numbers(self, table: str, names: Sequence[str]) -> dict[str, NDArray[Any]]:
         """As arrays of plain floats and flags, in no order."""
-        with database.connect() as connection:
+        with self._connect() as connection:
             fetched = connection.execute(database.table_query(table, [(self.segment, None)], names)).fetchnumpy()
         types, in_sql = self.columns[table], sql_names(self.columns[table])
         numbers = {name: _plain(name, types[name], fetched.pop(in_sql[name])) for name in names}
@@ -190,7 +205,7 @@ class Rows:
         if name not in self._counts:
             # Energy's rows are thinned, the collectives' times are merged, and no analysis holds a probe's own table.
             if name == "energy" or name not in TABLES:
-                with database.connect() as connection:
+                with self._connect() as connection:
                     counts = dict(connection.execute(database.count_query(name, self.segment)).fetchall())
             else:
                 held = self.steps if name == "steps" else self.memory if name == "memory" else self.table(name)

@@ -25,6 +25,11 @@ from cofcallbacks.schema.status import RECORD, LauncherStatus, RankStatus
 
 
 def summarise(rows: Rows, segments: int, with_findings: bool = True) -> Summary:
+    with rows.in_one_database():
+        return _summary(rows, segments, with_findings)
+
+
+def _summary(rows: Rows, segments: int, with_findings: bool) -> Summary:
     segment, figures = rows.segment, Figures()
     manifest, failure = rows.manifest, failure_of(segment)
     statuses = list(segment.statuses.values())

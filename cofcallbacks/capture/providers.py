@@ -8,6 +8,7 @@ from cofcallbacks.callbacks.provided import PROVIDERS
 from cofcallbacks.capture import nsight
 from cofcallbacks.errors import InputError, Unavailable, suggest
 from cofcallbacks.masking import known_secrets, mask_command
+from cofcallbacks.sampling.spy import find_program
 
 DEFAULT = ("time", "mem", "energy")
 # A sweep compares times, so its runs go without the sampler.
@@ -40,6 +41,14 @@ def missing_sensor() -> str | None:
         nvml.gpu_at(0).open_energy()
     except Unavailable as gpu_problem:
         return None if zones else f"{gpu_problem}, and {cpu_problem}."
+    return None
+
+
+def missing_sampler() -> str | None:
+    try:
+        find_program()
+    except Unavailable as problem:
+        return f"{problem}."
     return None
 
 

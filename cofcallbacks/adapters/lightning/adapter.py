@@ -22,6 +22,7 @@ from cofcallbacks.adapters.lightning.work import training_loaders
 from cofcallbacks.counting.batches import Counted
 from cofcallbacks.devices.choice import gpus_of
 from cofcallbacks.patching import Method, Patches
+from cofcallbacks.probes.torch_private import uses_dynamo
 from cofcallbacks.recording.recording import Recording
 from cofcallbacks.schema import BACKWARD, CHECKPOINT, DATA, FORWARD, H2D, OPTIMIZER, OTHER, PREDICT, TEST, VALIDATION
 
@@ -96,9 +97,9 @@ class LightningAdapter:
         timeline.idle()
         if not automatic:
             self._watch_manual_optimization()
-        # Manual optimization calls it inside training_step, which may be compiled.
-        backward = self._backward if automatic else torch.compiler.disable(self._backward)
-        self.recording.patches.wrap(trainer.strategy, "backward", backward)
+        # Manual optimization calls it inside training_step, where anything of ours would change what is compiled.
+        if automatic or not uses_dynamo():
+            self.recording.patches.wrap(trainer.strategy, "backward", self._backward)
         if scaler := getattr(trainer.precision_plugin, "scaler", None):
             # Manual optimization unscales inside training_step, which may be compiled.
             self.recording.patches.wrap(scaler, "unscale_", torch.compiler.disable(self._unscale))

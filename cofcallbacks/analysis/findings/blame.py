@@ -41,6 +41,8 @@ def place_name(file: str, line: int) -> str:
 
 def blame(stacks: pd.DataFrame, among: pd.DataFrame | None = None) -> Blame:
     """The user's lines in `stacks`, each with its share of `among`, which by default is the same."""
+    if stacks.empty:
+        return Blame()
     total_s = float((stacks if among is None else among)["seconds"].sum())
     # The line that started the trainer is on every stack, and says nothing.
     own = stacks[stacks["file"].notna() & ~stacks["work"].isin([TRAINER, IMPORT])]

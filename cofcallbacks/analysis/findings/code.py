@@ -99,6 +99,9 @@ def _exposed_s(case: Case, phase: str, share: float) -> float:
 
 
 def _hot_spots(case: Case, phase: str) -> Iterator[Finding]:
+    least_s = max(LOST_LEAST_S, _LINE_SHARE_LEAST * case.running_s)
+    if case.code.stacks.empty or case.phase_s(phase) < least_s:
+        return
     stacks = case.usual_stacks(phase)
     own = stacks[stacks["file"].notna() & ~stacks["work"].isin([TRAINER, IMPORT, WAIT])]
     # Outside the passes, an operator is no part of the model either.
@@ -106,7 +109,7 @@ def _hot_spots(case: Case, phase: str) -> Iterator[Finding]:
     for _, hot in chores.groupby(["file", "function"]):
         share, samples = hot["seconds"].sum() / stacks["seconds"].sum(), stacks["samples"].sum()
         time_s, lines = _exposed_s(case, phase, share), blame(hot)
-        if time_s < max(LOST_LEAST_S, _LINE_SHARE_LEAST * case.running_s) or hot["samples"].sum() < _SAMPLES_LEAST:
+        if time_s < least_s or hot["samples"].sum() < _SAMPLES_LEAST:
             continue
         if not lines.where:
             continue

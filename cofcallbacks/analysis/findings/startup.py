@@ -29,6 +29,8 @@ def _finding(case: Case, lost_s: float, evidence: Evidence, remedy: Remedy, line
 
 
 def slow_start(case: Case) -> Finding | None:
+    if case.wall_s - case.running_s < _SKIPPING_LEAST_S:
+        return None
     inside_s, steps = case.summary["inside_s"], case.rows.steps
     before_s, early_s = inside_s.get(STARTUP, {}), inside_s.get(WARM_UP, {})
     set_up_s = case.outside_steps(STARTUP, "total_s")

@@ -25,12 +25,24 @@ _TICK_S = 0.05
 _WINDOW_S = 3.0
 # So much of the steps is sampled without a pause, and so much of each phase outside them.
 _FIRST_STEPS_S, _FIRST_SPAN_S = 9.0, 3.0
-# The pauses are as long as the run is old, up to this.
-_PAUSE_MOST_S = 120.0
+# The pauses are as long as the run is old, up to this. Later they are a share of its age, so the record stays small.
+_PAUSE_S, _PAUSE_SHARE = 120.0, 0.1
 _LATER_RATE_HZ, _OVERDUE_RATE_HZ = 100, 20
 _OVERDUE_FACTOR, _OVERDUE_LEAST_S = 2.5, 0.05
 # Any of them may hold the batch that is late.
 _OVERDUE_WORKERS_MOST = 8
+
+
+class _Ration:
+    """Where overdue steps are the rule, not each can be sampled."""
+
+    def __init__(self, first: int, one_more_each_s: float) -> None:
+        self._first, self._each_s, self._taken, self._started_s = first, one_more_each_s, 0, time.perf_counter()
+
+    def take(self) -> bool:
+        is_left = self._taken < self._first + (time.perf_counter() - self._started_s) // self._each_s
+        self._taken += is_left
+        return is_left
 
 
 def _duration_s(entry: Entry) -> float:
@@ -58,6 +70,9 @@ class Sampler:
         # The phase that the workers' samples are for, the step at which they began, and the entry if it is overdue.
         self._workers_for: tuple[str, Entry | None] = DATA, None
         self._workers_step, self._reads_workers = 0, True
+        self._late_steps, self._late_batches = _Ration(200, 10.0), _Ration(10, 60.0)
+        # The last entry that waited long for its batch, and whether the workers are sampled for it.
+        self._late: tuple[Entry | None, bool] = None, False
 
     def run(self, stop: threading.Event, keeps: threading.Event) -> None:
         """Without `keeps`, the last samples are dropped."""
@@ -120,7 +135,9 @@ class Sampler:
 
     def _write_glances(self) -> None:
         glances, self._glances = self._glances, []
-        self._rows.write(MAIN, [each for each in self._samples(glances) if each.stands_out or each.phase == STARTUP])
+        kept = [each for each in self._samples(glances) if each.stands_out or each.phase == STARTUP]
+        if kept and self._late_steps.take():
+            self._rows.write(MAIN, kept)
 
     def _close_window(self, drop: bool = False) -> None:
         window, self._window = self._window, None
@@ -137,7 +154,8 @@ class Sampler:
             self._rows.write(MAIN, self._samples(placed), with_gil_s)
 
     def _pause_s(self, now_s: float) -> float:
-        return min(now_s - self._started_s, _PAUSE_MOST_S)
+        age_s = now_s - self._started_s
+        return max(min(age_s, _PAUSE_S), _PAUSE_SHARE * age_s)
 
     def _go_without(self, reason: Unavailable) -> None:
         self._program = None
@@ -147,6 +165,9 @@ class Sampler:
 
     def _follow_workers(self, entry: Entry, goes_on: bool) -> None:
         is_late = goes_on and self._at.phase == DATA and self._stands_out(entry)
+        if is_late and entry is not self._late[0]:
+            self._late = entry, self._late_batches.take()
+        is_late = is_late and self._late[1]
         # Those that work during an evaluation are its own.
         phase = entry.span if entry.span and entry.span not in (STARTUP, OTHER) else DATA
         wanted = phase, entry if is_late else None
