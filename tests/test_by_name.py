@@ -138,12 +138,11 @@ def test_a_trainers_evaluation_has_its_parts():
     plant = Plant(clock.sleep, forward=0.01, validation=0.2)
     options = {"eval_strategy": "steps", "eval_steps": 2}
     trainer = planted.hf_trainer([CofTimer(device=clock.device())], plant, 6, 6, **options)
-    metrics = trainer.compute_metrics = lambda result: clock.sleep(2) or {}
+    metrics = trainer.compute_metrics = lambda result: clock.sleep(2 * (trainer.compute_metrics is metrics)) or {}
     trainer.preprocess_logits_for_metrics = lambda logits, labels: clock.sleep(0.1) or logits
     trainer.train()
     assert parts_of("validation") == approx({"model": 1.2, "outputs": 0.6, "metrics": 6})
     assert load_run(".").summary["findings"][0]["advice"].startswith("Compute the metrics")
-    assert trainer.compute_metrics is metrics
 
 
 def test_a_loops_validation_has_its_parts():

@@ -9,13 +9,14 @@ import torch
 from pytest import approx
 from support import loops, planted
 from support.commands import cof
-from support.faults_time import in_the_trainer
+from support.faults_time import in_the_trainer, stack
 from support.planted import Plant, train
 from support.records import Loop
 from support.simulated import Clock, Gpu
-from support.written import write_segment
+from support.written import START_S, write_segment
 
 from cofcallbacks import CofTimer, cofrecord, load_run
+from cofcallbacks.probes.recompiles import without_texts
 from cofcallbacks.recording.entry import Entry
 from cofcallbacks.recording.loss import check_loss
 
@@ -56,6 +57,27 @@ def test_a_jump_to_a_plateau_is_one_slowdown(slow_from):
 def test_a_slow_stretch_that_passes_is_no_slowdown():
     loop = Loop().steps(80, forward=0.05).steps(60, forward=0.1).steps(60, forward=0.05)
     assert loop.finish().summary["findings"] == []
+
+
+@pytest.mark.parametrize(("slow_s", "kinds"), [(0.1, []), (0.4, ["slowdown"])])
+def test_steps_that_only_wait_longer_for_a_cpu_are_no_slowdown(slow_s, kinds):
+    calm = {"step": 1, "start_s": START_S, "duration_s": 1.5, "cpu_wait_share": 0.0}
+    busy = {"step": 60, "start_s": START_S + 1.5, "duration_s": 30 * slow_s, "cpu_wait_share": 0.5}
+    times_s = {"forward_s": 0.05, "backward_s": 0.0}
+    write_segment(
+        steps=60,
+        row=lambda step: times_s | ({"forward_s": slow_s} if step > 30 else {}),
+        tables={"host": [calm, busy]},
+        facts={"host": {"cpus": [0]}},
+    )
+    assert [finding["kind"] for finding in findings()] == kinds
+
+
+@pytest.mark.parametrize(("python_s", "kinds"), [(0.3, ["hot_spot"]), (0.5, [])])
+def test_a_loop_of_operators_counts_with_its_part_of_backward(python_s, kinds):
+    stacks = stack("forward", 0.5, work="loop", python_s=python_s)
+    write_segment(row=lambda step: {"forward_s": 0.01, "backward_s": 0.09}, **stacks)
+    assert [finding["kind"] for finding in findings()] == kinds
 
 
 @pytest.mark.parametrize(("length", "kinds"), [(64, []), (8, ["stall"])])
@@ -203,6 +225,20 @@ def test_recompiles_in_the_first_steps_have_dynamos_reason(changes, reason, advi
     assert (finding["where"][0]["function"], finding["where"][0]["line"]) == ("double", double.__code__.co_firstlineno)
     assert reason in finding["figures"]["reason"] and advice in finding["advice"]
     assert "private" not in str(run.summary)
+
+
+@pytest.mark.parametrize(
+    ("reason", "kept"),
+    [
+        ("0/1: tensor 'L['x']' size mismatch at index 0. expected 1", "tensor x size mismatch at index 0. expected 1"),
+        ("0/0: tensor 'd['private']' size mismatch at index 0", "tensor d[…] size mismatch at index 0"),
+        ("0/0: s == frozenset({'private'})  # if s:  # job.py:3 in f", "s == frozenset({…})"),
+        ("0/0: s == b'private # and more'", "s == b…"),
+        ("self.step == 8\nUser stack: 'private'", "self.step == 8"),
+    ],
+)
+def test_a_guards_texts_stay_out_of_the_record(reason, kept):
+    assert without_texts(reason) == kept
 
 
 @pytest.mark.parametrize("removes", [False, True])

@@ -125,18 +125,29 @@ def test_none_of_the_users_code_runs():
 
 
 def test_a_local_dies_when_it_would_have():
-    batch = mib()
-    alive = weakref.ref(batch)
-    assert dict(locals_of(inspect.currentframe()))["batch"] is batch
-    del batch
-    assert alive() is None
+    def step():  # pytest's own assertions call locals().
+        batch = mib()
+        alive, was_found = weakref.ref(batch), dict(locals_of(inspect.currentframe()))["batch"] is batch
+        del batch
+        return was_found, alive()
+
+    assert step() == (True, None)
 
 
-def test_a_functions_own_locals_stay_whole():
-    number = 1
-    own = locals()
-    locals_of(inspect.currentframe())
-    assert own["number"] == number
+@pytest.mark.parametrize("call", ["locals()", "vars()"])
+def test_a_functions_own_copy_of_its_locals_does_not_change(call):
+    space = {"locals_of": locals_of, "inspect": inspect}
+    exec(f"def main(lr):\n own = {call}\n later = 1\n locals_of(inspect.currentframe())\n return own", space)
+    assert space["main"](0.1) == {"lr": 0.1}
+
+
+def test_vars_of_an_object_hides_no_local():
+    def main():
+        kept = [vars(inspect)]
+        return dict(locals_of(inspect.currentframe())), kept
+
+    found, kept = main()
+    assert found["kept"] is kept
 
 
 def test_a_sum_of_losses_is_a_chain_back_to_its_first():

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+from cofcallbacks.recording.recording import Recording
 from cofcallbacks.sampling.frame import Frame
 from cofcallbacks.sampling.places import Reader
 
@@ -72,6 +73,7 @@ def test_a_compiled_function_is_named_from_the_lines_text(script, line, on_devic
     [
         ([torch.nn.Module.__call__, torch.nn.Linear.forward], "torch.nn.modules.linear.forward", "model"),
         ([torch.Tensor.backward], "torch._tensor.backward", "model"),
+        ([Recording.guard, copy.deepcopy], "copy.deepcopy", "trainer"),
         ([torch.save], "torch.serialization.save", "library"),
         ([copy.deepcopy], "copy.deepcopy", "library"),
         ([np.loadtxt], "numpy.lib._npyio_impl.loadtxt", "library"),

@@ -1,7 +1,6 @@
 """CofStacks, with the real py-spy. How near its shares come to the truth is for the accuracy benchmark."""
 
 import inspect
-import os
 import sys
 import threading
 import time
@@ -13,11 +12,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support import lines
-from support.commands import cof, files_holding
+from support.commands import cof, files_holding, python, wait_until
 from support.planted import Plant, train
 from support.records import Loop
 
 from cofcallbacks import CofStacks, CofTimer, cofrecord, load_run
+from cofcallbacks.probes.stacks import probe
 from cofcallbacks.probes.stacks import sampler as stack_sampler
 from cofcallbacks.probes.stacks.rows import Sample, StackRows
 from cofcallbacks.probes.stacks.window import caught_up
@@ -66,7 +66,6 @@ def test_short_python_is_seen_in_the_process_and_in_a_worker_and_nothing_changes
     with_gil_s = stacks[stacks["process"] == "main"].groupby("function")["python_s"].sum()
     assert with_gil_s["python"] > with_gil_s["sleep"]
     assert torch.equal(net.weight, lines.train(250, workers=1)[0].weight)
-    assert [child for child in psutil.Process().children() if child.name() == "py-spy"] == []
 
 
 @pytest.fixture
@@ -121,7 +120,7 @@ def test_where_py_spy_may_not_run_it_says_why_and_a_stall_still_has_its_line(scr
     program = Path("py-spy").absolute()
     program.write_text(f"#!/bin/sh\n{script}\n")
     program.chmod(0o755)
-    monkeypatch.setattr(stack_sampler, "find_program", lambda: str(program))
+    monkeypatch.setattr(probe, "find_program", lambda: str(program))
     train("lightning", [CofTimer(), CofStacks()], Plant(actions={"forward": stalling}), steps=62)
     summary = load_run(".").summary
     assert reason in summary["unmeasured"]["stacks"]
@@ -169,15 +168,36 @@ def test_the_marker_shows_its_number_in_its_threads_stack():
     assert innermost.file == "17"
 
 
-def test_under_yama_our_descendants_get_leave_for_as_long_as_we_record(monkeypatch):
+def test_under_yama_py_spys_parent_gets_leave_for_as_long_as_we_record(monkeypatch):
     named = []
     Path("scope").write_text("1\n")
     monkeypatch.setattr(leave, "_SCOPE", Path("scope"))
     monkeypatch.setattr(leave, "_name", named.append)
     loop = Loop(CofStacks())
-    assert named == [os.getpid()]
+    assert "spawner_main.py" in psutil.Process(named[0]).cmdline()[-2]
     loop.finish()
-    assert named == [os.getpid(), 0]
+    assert named[1:] == [0]
+
+
+def test_the_script_hears_of_no_child_and_a_kill_leaves_nothing_running():
+    code = """
+import os, signal, time, psutil
+from support.records import Loop
+from cofcallbacks import CofStacks
+from cofcallbacks.probes.stacks import sampler
+sampler._WINDOW_S, heard, ours = 0.1, [], []
+loop = Loop(CofStacks()).steps(1)
+signal.signal(signal.SIGCHLD, lambda *args: heard.append(args))
+while len({each.pid for each in ours}) < 6:
+    loop.step(forward=lambda: time.sleep(0.02))
+    everyone = psutil.process_iter(["cmdline"])
+    ours += [each for each in everyone if str(os.getpid()) in (each.info["cmdline"] or ())]
+print(len(heard), len(psutil.Process().children()), *{each.pid for each in ours}, flush=True)
+os.kill(os.getpid(), signal.SIGKILL)
+"""
+    heard, children, *pids = map(int, python(code, status=-9).stdout.split())
+    assert (heard, children) == (0, 0)
+    wait_until(lambda: not any(Path(f"/proc/{pid}/exe").exists() for pid in pids))
 
 
 def test_a_sample_that_was_torn_leaves_no_text_in_the_record():

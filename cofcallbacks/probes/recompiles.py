@@ -11,8 +11,16 @@ from cofcallbacks.recording.probe import Probe
 from cofcallbacks.schema.code import RecompileRow
 
 _REASON_CHARS_MOST = 200
-# Its number for the compiled form, the source line that it quotes, and a text that it compares with.
-_CLUTTER = re.compile(r"^[\d/]+: |\s+#.*|(?<===) ['\"].*")
+# Its number for the compiled form, and the source line that it quotes.
+_CLUTTER = re.compile(r"^[\d/]+: |\s+#.*")
+_VARIABLE, _TENSOR = re.compile(r"\b[LG]\['(\w+)'\]"), re.compile(r"^tensor '(.*)' ")
+_TEXT = re.compile(r"""['"](.*['"]|.*)""")
+
+
+def without_texts(reason: str) -> str:
+    """A guard quotes the keys and the texts that it compares. They are the user's data."""
+    reason = _VARIABLE.sub(r"\1", _CLUTTER.sub("", reason.strip().partition("\n")[0]))
+    return _TEXT.sub("…", _TENSOR.sub(r"tensor \1 ", reason))
 
 
 class RecompileProbe(Probe):
@@ -39,7 +47,7 @@ class RecompileProbe(Probe):
             for code, reasons in torch_private.guard_failures().items():
                 new, self._known[id(code)] = reasons[self._known.get(id(code), 0) :], len(reasons)
                 if new:
-                    reason = _CLUTTER.sub("", str(new[0]).strip().partition("\n")[0])
+                    reason = without_texts(str(new[0]))
                     file, reason = (mask_text(text, known_secrets()) for text in (code.co_filename, reason))
                     place = file, code.co_firstlineno, code.co_name
                     self.context.out.add_row(

@@ -12,6 +12,7 @@ from cofcallbacks.recording.probe import Probe
 from cofcallbacks.recording.scalars import Scalars, Window
 
 _GC_NOTED_FROM_S = 0.001
+_FROZEN_LEAST = 10_000
 
 
 class TimeProbe(Probe):
@@ -33,6 +34,10 @@ class TimeProbe(Probe):
     def wake(self, step: int) -> None:
         self.wake_step = float("inf")
         self._patches.on_undo(torch_private.on_compile(self._on_compile))
+
+    def finish(self, status: str) -> None:
+        if self.context.is_first_call:  # Counting them walks them all. Python freezes a few of its own.
+            self.context.out.add_settings({"gc_freeze": gc.get_freeze_count() > _FROZEN_LEAST})
 
     def release(self) -> None:
         self._patches.undo()

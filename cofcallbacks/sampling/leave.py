@@ -1,4 +1,4 @@
-"""Under Yama's default only a process's ancestors may read it, and whom it names. py-spy is our child."""
+"""Under Yama's default only a process's ancestors may read it, and whom it names."""
 
 import contextlib
 import ctypes
@@ -17,21 +17,20 @@ def _name(pid: int) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PTRACER, *map(ctypes.c_ulong, (pid, 0, 0, 0)))
 
 
-def give() -> bool:
-    """Whether it was needed, and so is to be taken back."""
+def give(reader: int) -> bool:
+    """To that process and its descendants. Whether it was needed, and so is to be taken back."""
     with contextlib.suppress(OSError):  # There is no Yama.
         if _SCOPE.read_text().strip() == "1":
-            _readers.append(os.getpid())
-            _name(os.getpid())
+            _readers.append(reader)
+            _name(reader)
             return True
     return False
 
 
 def take_back() -> None:
     _readers.pop()
-    if not _readers:
-        _name(0)
+    _name(_readers[-1] if _readers else 0)
 
 
 # A loader's forked worker does not inherit it.
-os.register_at_fork(after_in_child=lambda: _name(_readers[0]) if _readers else None)
+os.register_at_fork(after_in_child=lambda: _name(_readers[-1]) if _readers else None)

@@ -14,6 +14,8 @@ from cofcallbacks.sampling.source import Line, lines_of
 from cofcallbacks.schema.code import IMPORT, LIBRARY, LOOP, MODEL, TRAINER, WAIT
 
 _OURS = "cofcallbacks"
+# Unlike our stand-ins, these never call the user's own work.
+_OUR_WORK = ("cofcallbacks.recording", "cofcallbacks.adapters.loop.watch")
 _STDLIB = sysconfig.get_path("stdlib") + "/"
 _INSTALLED = re.compile(r".*/(?:site|dist)-packages/")
 # The code of `python -c` has the name that generated code has otherwise.
@@ -90,6 +92,7 @@ class Reader:
         beneath = beneath[: next(ends, len(beneath)) + 1]
         stack, own = stack[: at + 1 + len(beneath)], _named(stack, at) if at >= 0 else None
         is_ours = bool(beneath) and beneath[-1][0].startswith(_OURS)
+        is_ours = is_ours or any(module.startswith(_OUR_WORK) for module, _ in beneath)
         beneath = [(module, frame) for module, frame in beneath if not module.startswith(_OURS)]
         line = lines_of(own.file).get(own.line, Line()) if own else Line()
         call, work = _beneath(beneath) if beneath else self._in_the_line(line)

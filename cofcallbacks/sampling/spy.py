@@ -1,6 +1,5 @@
 """One run of py-spy, which reads a process's stacks from outside and never pauses it."""
 
-import contextlib
 import json
 import os
 import re
@@ -10,16 +9,21 @@ import sys
 import sysconfig
 import tempfile
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 from cofcallbacks.errors import Unavailable
 from cofcallbacks.sampling.frame import Frame, Stack
+from cofcallbacks.sampling.spawner import Spawner
 
 _STOP_WAIT_S = 1.0
 # It ends by itself after this long, should we be unable to end it.
 _LONGEST_S = 30
 _THREAD = re.compile(r"Thread (\d+)")
 _DENIED = "py-spy may not read this process. A container needs --cap-add SYS_PTRACE, and Yama's ptrace_scope under 2"
+
+# Takes a pid, a rate in Hz, and whether only a thread that holds the GIL counts.
+NewSpy = Callable[[int, int, bool], "Spy"]
 
 
 class Sampled(NamedTuple):
@@ -38,38 +42,23 @@ def find_program() -> str:
 
 
 class Spy:
-    def __init__(self, program: str, pid: int, rate_hz: int, only_with_gil: bool = False) -> None:
-        self.target, self.rate_hz = pid, rate_hz
+    def __init__(self, spawner: Spawner, program: str, pid: int, rate_hz: int, only_with_gil: bool = False) -> None:
+        self.target, self._spawner = pid, spawner
         # Files without a name, and no pipe: a loader that forks meanwhile would keep a pipe open.
         self._output, self._messages = (tempfile.TemporaryFile() for _ in range(2))  # noqa: SIM115
         options = f"--pid {pid} --rate {rate_hz} --duration {_LONGEST_S} --format speedscope --output /proc/self/fd/3"
         flags = f"--nonblocking --full-filenames {'--gil' if only_with_gil else '--idle'}"
-        files = [(self._messages.fileno(), 1), (self._messages.fileno(), 2), (self._output.fileno(), 3)]
+        files = [self._messages.fileno(), self._messages.fileno(), self._output.fileno()]
+        self._pid = spawner.start([program, "record", *options.split(), *flags.split()], files)
         self._started_s, self._ended_s, self._exit_code = time.perf_counter(), 0.0, 0
-        self._pid = os.posix_spawn(
-            program,
-            [program, "record", *options.split(), *flags.split()],
-            {},
-            file_actions=[(os.POSIX_SPAWN_DUP2, *pair) for pair in files],
-            setpgroup=0,  # Out of Ctrl-C's reach.
-            setsigmask=(),
-            setsigdef=(signal.SIGINT,),
-        )
 
-    def has_ended(self) -> bool:
-        if not self._ended_s:
-            try:
-                pid, status = os.waitpid(self._pid, os.WNOHANG)
-            except ChildProcessError:  # The script reaps all its children, or has SIGCHLD ignored.
-                pid, status = self._pid, 0
-            if pid:
-                self._ended_s, self._exit_code = time.perf_counter(), os.waitstatus_to_exitcode(status)
+    def has_ended(self, after_signal: int = 0) -> bool:
+        if not self._ended_s and (exit_code := self._spawner.poll(self._pid, after_signal)) is not None:
+            self._ended_s, self._exit_code = time.perf_counter(), exit_code
         return bool(self._ended_s)
 
     def stop(self, number: int = signal.SIGINT) -> None:
-        if not self.has_ended():
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(self._pid, number)
+        self.has_ended(after_signal=number)
 
     def result(self) -> Sampled:
         """Ends it. One that was stopped before it had begun has no samples."""

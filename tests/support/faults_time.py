@@ -1,6 +1,6 @@
 """Segments written by hand that make the rules on time say each of their sentences."""
 
-from support.written import energy
+from support.written import START_S, energy
 
 
 def each_step(**columns):
@@ -64,6 +64,7 @@ def collectives(duration_s):
 GPU = {"span_s": 1.0, "idle_s": 0.0, "compute_s": 0.5, "comm_s": 0.5, "overlap": 0.0}
 PILED = {"first_hooks": 4, "last_hooks": 60, "piled": {"function": "note", "file": "/home/job.py", "line": 3}}
 LOGITS = {"compute_metrics": True, "preprocess_logits_for_metrics": False}
+WAITING = {"step": 9, "start_s": START_S, "duration_s": 8, "own_cpus": 0.3, "cpu_wait_share": 0.0}
 PEAKS = {"peak_bytes": 2000, "training_peak_bytes": 1000, "peak_phase": "validation"}
 PACKABLE = {"model": "LlamaForCausalLM", "attn_implementation": "flash_attention_2"}
 # The kind that must be found, and the segment. A second segment is that of a rank 1.
@@ -96,7 +97,9 @@ FAULTS = [
     ("setting", each_step(gc_s=0.03)),
     ("setting", {"steps": 100, "row": lambda step: {"gc_s": 0.04} if step % 2 else {}}),
     ("hot_spot", stack("forward")),
-    ("hot_spot", stack("forward", work="loop", python_s=4)),
+    ("hot_spot", stack("forward", work="loop", python_s=3)),
+    ("stall", at_step(9, other_s=1, gc_s=1) | {"settings": {"gc_freeze": True}}),
+    ("input", each_step(data_s=0.3) | workers(1, cpus=2) | {"tables": {"host": [WAITING]}}),
     ("startup", at_step(1, data_s=6)),
     ("startup", at_step(1, forward_s=6, compiled=True)),
     ("startup", span("startup", step=0)),

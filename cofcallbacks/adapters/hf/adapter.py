@@ -48,9 +48,9 @@ class HfAdapter:
         trainer, handler = self._trainer, self._trainer.callback_handler
         # Weakly, and so not through the recording's own patches: it stays under way after an error that we never saw.
         self._recording.patches.on_undo(partial(_undo, weakref.ref(self.patches)))
-        follow_parts(self._recording, self.patches, trainer)
         if self._recording.job.stage != "fit":
             self.patches.wrap(handler, f"on_{self._recording.job.stage}", self._end)
+            follow_parts(self._recording, self.patches, trainer)
             return
         self._recording.begin_training(trainer.state.global_step)
         self.patches.wrap(trainer, "get_batch_samples", self._fetch)
@@ -71,6 +71,7 @@ class HfAdapter:
         self.patches.wrap(handler, "on_epoch_end", self._epoch_ended)
         self.patches.wrap(handler, "on_log", self._logged)
         self.patches.wrap(handler, "on_train_end", self._end)
+        follow_parts(self._recording, self.patches, trainer)
         ByName(self._recording, handler, self.patches)
         self._attach_to_deepspeed()
         self._attach_to_post_training()

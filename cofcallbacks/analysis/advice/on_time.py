@@ -24,6 +24,7 @@ class Evidence(Sentence):
 
     HOOK_TOOK = "`{owner}` took {lost_s}, {share:.0%} of the run: {call_s} in each of {calls:,} calls."
     HOT_SPOT = "Code in `{function}` took {lost_s} of {phase}, {share:.0%} of the run."
+    BACKWARD_TOO = "Each of its operators also runs in backward, which took {backward_s}."
     GC_TOOK = "Garbage collection took {lost_s}, {share:.0%} of the run."
     IN_HOOK = "Most of that is in `{owner}`."
     MOSTLY_GC = "Most of that is garbage collection."
@@ -80,6 +81,10 @@ class Remedy(Sentence):
         "{num_workers:name} is {workers}, and no CPU is free for more. Make each sample cheaper, or prepare the "
         "samples beforehand."
     )
+    LESS_WAITING = (
+        "The loading mostly waits, as for a disk or the network. Keep a local copy, or read a batch's samples side by "
+        "side, with threads in the dataset's `__getitems__`."
+    )
     WHOLE_BATCHES = (
         "Workers would cost more than they save. Fetch each batch in one piece: slice the tensors yourself, or give "
         "the dataset a `__getitems__`."
@@ -114,7 +119,7 @@ class Remedy(Sentence):
     READ_LINES = "`cof read` shows the costliest lines of each phase."
     CHEAPER_LINE = "Do that less often, once beforehand, or on whole tensors."
     VECTORISE = "That is a loop in Python. Do it for the whole batch in one operator."
-    CHEAPER_HOOK = "Do its work less often, or make it cheaper."
+    CHEAPER_HOOK = "Do its work less often, make it cheaper, or hand it to a thread."
     NO_COLLECTING = "Remove the call of `gc.collect()`, or make it once an epoch. Python collects by itself."
     LOG_LESS = "Raise {log_every_n_steps} to {proposed}."
     CHEAPER_LOGGER = "Log fewer values, or to a faster place, such as a local disk."
@@ -139,6 +144,7 @@ class Remedy(Sentence):
     MARK_LOADING = 'Mark the loading as `cofphase("data")`, to tell it from the rest.'
 
     FREEZE_GC = "Call gc.freeze() once the model and the data are built, or keep fewer objects."
+    FEWER_NEW_OBJECTS = "The older objects are frozen already, so make fewer in each step, or raise `gc.set_threshold`."
     KEEP_FEWER_OBJECTS = "The collector walks every object that is kept, so look for a list or a cache that grows."
     FIND_RECOMPILES = "TORCH_LOGS=recompiles says why."
     FIXED_SHAPES = "Pad to a few fixed shapes, or compile with dynamic=True."

@@ -15,7 +15,7 @@ from cofcallbacks.schema.tables import LAG_PHASES
 
 _HOOK_SHARE_LEAST, _LINE_SHARE_LEAST, _GC_SHARE_LEAST, _OTHER_SHARE_LEAST = 0.15, 0.2, 0.1, 0.3
 # Of a line's time, so much with the GIL makes it Python's, and not an operator's.
-_PYTHON_LEAST = 0.35
+_PYTHON_LEAST, _ALL_PYTHON = 0.35, 0.9
 _SAMPLES_LEAST = 15
 # A trainer's own bookkeeping in a step. It is most of a tiny model's time, and nobody can change it.
 _BOOKKEEPING_S = 0.003
@@ -38,11 +38,14 @@ def _collects_each_step(case: Case) -> bool:
     return bool(case.usual["gc_s"].notna().mean() >= 0.8)
 
 
-def _logging(case: Case, hook: Costly) -> tuple[Remedy, Change | None]:
-    now = case.setting("log_every_n_steps")
+def hooks_remedy(case: Case, hook: Costly, lines: Blame) -> tuple[Remedy, Change | None]:
     if hook.kind == PROGRESS_BAR:
-        return Remedy.QUIETER_BAR, None
-    if hook.phase != OTHER or not isinstance(now, int | float) or hook.calls < 10:
+        is_a_switch_off = case.summary["framework"] == "transformers"
+        return Remedy.QUIETER_BAR, Change("progress_bar", is_a_switch_off, not is_a_switch_off)
+    if hook.kind != LOGGER:
+        return Remedy.NO_COLLECTING if lines.call == "gc.collect" else Remedy.CHEAPER_HOOK, None
+    now = case.setting("log_every_n_steps")
+    if hook.phase != OTHER or not isinstance(now, int | float) or hook.calls < 3:
         return Remedy.CHEAPER_LOGGER, None
     now = now if now >= 1 else case.summary["steps"] / hook.calls  # transformers takes a share of the run too.
     wanted = now * hook.time_s / (0.02 * max(case.running_s - hook.time_s, case.running_s / 100))
@@ -68,18 +71,14 @@ def _of_a_hook(case: Case, hook: Costly) -> Finding | None:
         "phase": hook.phase,
     }
     figures |= {"calls": hook.calls, "call_s": time_s / max(1, hook.calls), **lines.figures}
-    kind, evidence, change = "hot_spot" if lines.where else OTHER, [Evidence.HOOK_TOOK, *lines.evidence], None
-    gc_s = case.over_the_run_s("gc")
-    if hook.kind in (LOGGER, PROGRESS_BAR):
-        remedy, change = _logging(case, hook)
-        if hook.kind == PROGRESS_BAR:
-            is_a_switch_off = case.summary["framework"] == "transformers"
-            change = Change("progress_bar", is_a_switch_off, not is_a_switch_off)
-        kind, figures["proposed"] = "setting" if change else kind, change and change.proposed
-    elif not lines.where and gc_s >= time_s / 2 and _collects_each_step(case):
+    evidence, (remedy, change) = [Evidence.HOOK_TOOK, *lines.evidence], hooks_remedy(case, hook, lines)
+    kind, figures["proposed"] = (
+        "setting" if change else "hot_spot" if lines.where else OTHER,
+        change and change.proposed,
+    )
+    is_collecting = case.over_the_run_s("gc") >= time_s / 2 and _collects_each_step(case)
+    if remedy == Remedy.CHEAPER_HOOK and is_collecting and not lines.where:
         remedy, evidence = Remedy.NO_COLLECTING, [*evidence, Evidence.MOSTLY_GC]
-    else:
-        remedy = remedy_for(lines) if lines.where else Remedy.CHEAPER_HOOK
     where = list(lines.where)
     if hook.file and hook.line and not where:
         where = [Place(file=hook.file, line=hook.line, function=hook.hook, share=None)]
@@ -100,7 +99,9 @@ def _exposed_s(case: Case, phase: str, share: float) -> float:
 
 def _hot_spots(case: Case, phase: str) -> Iterator[Finding]:
     least_s = max(LOST_LEAST_S, _LINE_SHARE_LEAST * case.running_s)
-    if case.code.stacks.empty or case.phase_s(phase) < least_s:
+    # Each operator of a loop has its part of backward, which shows no line.
+    backward_s = case.phase_s(BACKWARD) if phase == FORWARD else 0.0
+    if case.code.stacks.empty or case.phase_s(phase) + backward_s < least_s:
         return
     stacks = case.usual_stacks(phase)
     own = stacks[stacks["file"].notna() & ~stacks["work"].isin([TRAINER, IMPORT, WAIT])]
@@ -108,18 +109,27 @@ def _hot_spots(case: Case, phase: str) -> Iterator[Finding]:
     chores = own if phase == OTHER and FORWARD not in case.rows.unseen else own[is_chore(own)]
     for _, hot in chores.groupby(["file", "function"]):
         share, samples = hot["seconds"].sum() / stacks["seconds"].sum(), stacks["samples"].sum()
-        time_s, lines = _exposed_s(case, phase, share), blame(hot)
-        if time_s < least_s or hot["samples"].sum() < _SAMPLES_LEAST:
-            continue
-        if not lines.where:
+        time_s, lines, looped = _exposed_s(case, phase, share), blame(hot), hot[hot["work"] == LOOP]
+        is_a_loop = looped["seconds"].sum() > hot["seconds"].sum() / 2
+        # A loop that never lets go of the GIL runs no operator.
+        has_operators = is_a_loop and looped["python_s"].sum() < _ALL_PYTHON * looped["seconds"].sum()
+        behind_s = share * backward_s if has_operators and time_s else 0.0
+        if time_s + behind_s < least_s or hot["samples"].sum() < _SAMPLES_LEAST or not lines.where:
             continue
         most = min(1.0, share + 2 * math.sqrt(share * max(0.0, 1 - share) / samples))
-        lost_s, is_a_loop = _exposed_s(case, phase, most), hot.loc[hot["work"] == LOOP, "seconds"].sum() > 0
-        if is_a_loop and phase == FORWARD:  # Each of its operators has its part of backward.
-            lost_s += most * case.phase_s(BACKWARD)
+        lost_s = _exposed_s(case, phase, most) + (backward_s if behind_s else 0.0)
         figures = {"lost_s": time_s, "share": min(1.0, time_s / case.running_s), "phase": phase, **lines.figures}
+        evidence = [Evidence.HOT_SPOT, *lines.evidence]
+        if behind_s >= time_s:
+            evidence, figures["backward_s"] = [*evidence, Evidence.BACKWARD_TOO], backward_s
         remedy = Remedy.VECTORISE if is_a_loop else remedy_for(lines)
-        yield Finding("hot_spot", [Evidence.HOT_SPOT, *lines.evidence], [remedy], figures, lost_s, where=lines.where)
+        yield Finding("hot_spot", evidence, [remedy], figures, lost_s, where=lines.where)
+
+
+def freezing(case: Case) -> tuple[Remedy, Change | None]:
+    if case.setting("gc_freeze"):
+        return Remedy.FEWER_NEW_OBJECTS, None
+    return Remedy.FREEZE_GC, Change("gc_freeze", True, False)
 
 
 def _collections(case: Case) -> Finding | None:
@@ -129,7 +139,8 @@ def _collections(case: Case) -> Finding | None:
     figures = {"lost_s": lost_s, "share": min(1.0, lost_s / case.running_s)}
     if _collects_each_step(case):
         return Finding("setting", [Evidence.GC_TOOK], [Remedy.NO_COLLECTING], figures, lost_s)
-    return Finding("setting", [Evidence.GC_TOOK], [Remedy.FREEZE_GC], figures, lost_s, change=Change("gc_freeze", True))
+    remedy, change = freezing(case)
+    return Finding("setting", [Evidence.GC_TOOK], [remedy], figures, lost_s, change=change)
 
 
 def _unowned(case: Case, named_s: float) -> Finding | None:

@@ -2,7 +2,7 @@
 
 from cofcallbacks.analysis.findings.case import Case, Finding
 
-GAIN_LEAST = 1.05
+GAIN_LEAST, _MUCH = 1.05, 1.25
 # They say more of a line or an owner than that it is slow.
 _TELLING = ("memory_leak", "slowdown", "straggler", "stall")
 
@@ -32,6 +32,8 @@ def _marks(finding: Finding) -> set[tuple[str, int] | str | None]:
 def _explains(cause: Finding, symptom: Finding) -> bool:
     if cause.kind in _TELLING and symptom.kind in ("hot_spot", "other") and _marks(cause) & _marks(symptom):
         return cause.lost_s is None or cause.lost_s >= (symptom.lost_s or 0.0) / 2
+    if cause.kind == "contention" and symptom.owner:
+        return False
     return symptom.kind in cause.explains or f"{symptom.kind}.{symptom.figures.get('phase')}" in cause.explains
 
 
@@ -47,4 +49,7 @@ def fold(case: Case, found: list[Finding]) -> list[Finding]:
         kept = [pair for pair in kept if not _explains(finding, pair[1])]
         if not any(_marks(finding) & _marks(other) for _, other in kept):
             kept.append((badness, finding))
+    # Much that the script itself can mend stands before its neighbours, whom it may have no say over.
+    named = [badness for badness, each in kept if badness >= _MUCH and (each.where or each.owner or each.change)]
+    kept = [(min([badness, *named]) - 0.001 if each.kind == "contention" else badness, each) for badness, each in kept]
     return [finding for _, finding in sorted(kept, key=lambda pair: pair[0], reverse=True)]

@@ -7,6 +7,7 @@ import pandas as pd
 from cofcallbacks.analysis.advice.on_time import Evidence, Remedy
 from cofcallbacks.analysis.findings.blame import Blame, blame
 from cofcallbacks.analysis.findings.case import LOST_LEAST_S, Case, Change, Finding
+from cofcallbacks.analysis.findings.hosts import hosts
 from cofcallbacks.schema import DATA, OTHER
 from cofcallbacks.schema.code import MAIN, WAIT, WORKER
 from cofcallbacks.schema.host import HostFacts
@@ -40,6 +41,14 @@ def _workers_most(case: Case, workers: int, loading_cpus: float) -> int | None:
     return most if idle.empty else min(most, workers + round(idle.median() / sharing + loading_cpus))
 
 
+def _mostly_waits(case: Case, workers: int, wait_share: float) -> bool:
+    """Whether loading keeps few CPUs busy, for the processes that are at it."""
+    host = next(iter(hosts(case).values()), None)
+    if host is None or host.windows["own_cpus"].isna().all() or host.mean(host.windows["cpu_wait_share"]) > 0.1:
+        return False
+    return host.mean(host.windows["own_cpus"]) - (1 - wait_share) < _BUSY_LEAST * (workers or wait_share)
+
+
 def _remedy(case: Case, wait_s: float, step_s: float) -> tuple[list[Remedy], Change | None]:
     workers, usual = case.setting("num_workers"), case.usual
     if not isinstance(workers, int):
@@ -48,16 +57,19 @@ def _remedy(case: Case, wait_s: float, step_s: float) -> tuple[list[Remedy], Cha
     if at_restarts > 0.5 and (change := lasting_workers(case)):
         return [Remedy.LASTING_WORKERS], change
     sampled = case.usual_stacks(DATA, WORKER)
-    busy_s = sampled.loc[sampled["work"].fillna("") != WAIT, "seconds"].sum()
-    if workers and sampled["samples"].sum() >= 50 and busy_s < _BUSY_LEAST * sampled["seconds"].sum():
+    busy = sampled.loc[sampled["work"].fillna("") != WAIT, "seconds"].sum() / (sampled["seconds"].sum() or 1)
+    # Only where making a batch takes the workers less than the step waits for it.
+    if workers and sampled["samples"].sum() >= 50 and busy < _BUSY_LEAST and busy * workers * step_s < wait_s:
         return [Remedy.LIGHTER_HANDOVER], None
     if wait_s < _HANDOVER_S:
         return [Remedy.WHOLE_BATCHES], None
     needed = math.ceil((workers * step_s or wait_s) / max(step_s - wait_s, step_s / 100))
     most = _workers_most(case, workers, 0.0 if workers else wait_s / step_s)
+    waits = _mostly_waits(case, workers, wait_s / step_s)
     if (proposed := min(needed, 4 if most is None else most)) <= workers:
-        return [Remedy.CHEAPER_SAMPLES], None
-    remedies = [Remedy.MORE_WORKERS if workers else Remedy.FIRST_WORKERS]
+        return [Remedy.LESS_WAITING if waits else Remedy.CHEAPER_SAMPLES], None
+    remedies = [Remedy.LESS_WAITING] if waits and proposed < needed else []
+    remedies += [Remedy.MORE_WORKERS if workers else Remedy.FIRST_WORKERS]
     remedies += [Remedy.SHARD_BY_WORKER] if case.setting("iterable_dataset") else []
     return remedies, Change("num_workers", proposed)
 
@@ -76,7 +88,7 @@ def slow_input(case: Case) -> Finding | None:
     else:
         lines = lines_of_loading(case.usual_stacks(DATA, MAIN), case.usual_stacks(DATA, WORKER))
     # Workers hide a slow line only as far as there are CPUs for them.
-    if change and lines.where and (lines.where[0]["share"] or 0) >= 0.5:
+    if change and lines.where and (lines.where[0]["share"] or 0) >= 0.5 and Remedy.LESS_WAITING not in remedies:
         remedies = [Remedy.CHEAPER_LOADING, *remedies]
     figures = {"wait_s": wait_s, "step_s": step_s, "share": wait_s / step_s, "phase": DATA, **lines.figures}
     figures |= {"workers": case.setting("num_workers"), "proposed": change and change.proposed}

@@ -12,7 +12,7 @@ from cofcallbacks.analysis.findings.hosts import Host, at_times, hosts, stranger
 from cofcallbacks.schema.host import SettingFacts
 
 _SHARE_LEAST, _LOST_LEAST_S = 0.25, 2.0
-# From here on, any line or phase may look slow only because the process stood still in it.
+# From here on, a phase may look slow only because the process stood still in it.
 _GRAVE_SHARE = 0.5
 # With this much work queued after backward, a GPU does not notice that its host is late.
 _QUEUED_S = 0.005
@@ -20,7 +20,7 @@ _QUEUED_S = 0.005
 
 def _symptoms(case: Case, host: Host, held: "pd.Series[float]") -> tuple[list[Evidence], list[str]]:
     """`held`: the share of each window that was lost."""
-    evidence, kinds = [], ["hot_spot", "other", "launch_bound"] if host.mean(held) >= _GRAVE_SHARE else []
+    evidence, kinds = [], ["other", "launch_bound"] if host.mean(held) >= _GRAVE_SHARE else []
 
     def held_in(steps: pd.DataFrame) -> "pd.Series[float]":
         return at_times(host, held.fillna(0), steps["start_s"] + steps["step_s"].fillna(0) / 2)

@@ -20,6 +20,7 @@ _PIECES_MOST, _PIECE_STEPS_LEAST = 20, 5
 _RISE_LEAST, _JUMP_LEAST = 1.3, 1.5
 _PASSES = (FORWARD, BACKWARD, FORWARD_BACKWARD)
 _DENORMAL_SHARE_LEAST = 0.01
+_MORE_WAITING = 0.05
 # A line through noisy steps may miss their start by this much, and a fix must not beat the speed-up.
 _BELOW_THE_START = 0.85
 
@@ -59,6 +60,19 @@ def _jump(times_s: "pd.Series[float]", levels_s: NDArray[np.float64]) -> int | N
     return int(np.sign((first_s + last_s) / 2 - times_s).cumsum().idxmax()) + 1
 
 
+def _is_the_scripts_doing(case: Case, by_step: pd.DataFrame, jumped_at: int | None) -> bool:
+    """Whether the steps also grew without their wait for a CPU. In means, since that wait is known only as one."""
+    fifth, steps = len(by_step) // 5, by_step.index
+    parts = (steps[steps < jumped_at], steps[steps >= jumped_at]) if jumped_at else (steps[:fifth], steps[-fifth:])
+    before, after = (case.usual[case.usual["step"].isin(part)] for part in parts)
+    before_s, after_s = (waited_s(case, each).mean() for each in (before, after))
+    has_more_company = after_s / after["step_s"].mean() > before_s / before["step_s"].mean() + _MORE_WAITING
+    # A process that is put off also loses its caches.
+    return not has_more_company or after["step_s"].mean() - after_s >= _JUMP_LEAST * (
+        before["step_s"].mean() - before_s
+    )
+
+
 def slowdown(case: Case) -> Finding | None:
     if case.usual["step"].nunique() < 40:
         return None
@@ -81,9 +95,7 @@ def slowdown(case: Case) -> Finding | None:
     lost_s = min(float(times_s.mean()) * steps, case.over_the_run_s("step")) - base_s * steps
 
     early, late = by_step.head(piece), by_step.tail(piece)
-    waits_s = [waited_s(case, case.usual[case.usual["step"].isin(each.index)]).mean() for each in (early, late)]
-    # On a busy machine, steps that the script has slowed wait longer too, but no larger a share of their time.
-    if last_s - waits_s[1] < _RISE_LEAST * (first_s - waits_s[0]):
+    if not _is_the_scripts_doing(case, by_step, None if is_steady else jumped_at):
         return None
     phase, middle = case.grown_phase(late, early), np.median(middles) if is_steady else jumped_at or 0
     main, workers = (case.usual_stacks(phase, process) for process in (MAIN, WORKER))

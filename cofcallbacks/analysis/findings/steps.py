@@ -6,8 +6,8 @@ import pandas as pd
 
 from cofcallbacks.analysis.advice.on_time import Evidence, Remedy
 from cofcallbacks.analysis.findings.blame import blame
-from cofcallbacks.analysis.findings.case import LOST_LEAST_S, Case, Change, Figures, Finding
-from cofcallbacks.analysis.findings.code import remedy_for
+from cofcallbacks.analysis.findings.case import LOST_LEAST_S, Case, Figures, Finding
+from cofcallbacks.analysis.findings.code import freezing, hooks_remedy, remedy_for
 from cofcallbacks.analysis.findings.hosts import waited_s
 from cofcallbacks.analysis.findings.loading import lasting_workers, lines_of_loading
 from cofcallbacks.analysis.summary_types import Place
@@ -42,8 +42,8 @@ def _with_cause(case: Case, found: Finding, stalls: pd.DataFrame, phase: str) ->
     )
     lines = lines_of_loading(main, workers) if phase == DATA else blame(main)
     if stalls["gc_s"].sum() > lost_s / 2 and lines.call != "gc.collect":
-        change = Change("gc_freeze", True)
-        return found._replace(evidence=[Evidence.STALLS_IN_GC], remedies=[Remedy.FREEZE_GC], change=change)
+        remedy, change = freezing(case)
+        return found._replace(evidence=[Evidence.STALLS_IN_GC], remedies=[remedy], change=change)
     is_restart = phase == DATA and excess_s[stalls["epoch_start"]].sum() > lost_s / 2
     if is_restart and (lasting := lasting_workers(case)):
         lost_s += case.outside_steps(DATA, "total_s") + case.outside_steps(OTHER, "total_s")  # The workers' ends.
@@ -53,15 +53,22 @@ def _with_cause(case: Case, found: Finding, stalls: pd.DataFrame, phase: str) ->
     hook = case.code.hook_behind(phase, lost_s)
     evidence = [Evidence.STALLS_IN_RESTART if is_restart else Evidence.STALLS_IN_PHASE]
     evidence += [*([Evidence.IN_HOOK] if hook else []), *lines.evidence]
+    remedy, change = hooks_remedy(case, hook, lines) if hook else (remedy_for(lines), None)
     if is_restart:
         remedies = [Remedy.LONGER_EPOCHS]
     elif lines.where or hook:
-        remedies = [remedy_for(lines) if lines.where else Remedy.CHEAPER_HOOK]
+        remedies = [remedy]
     else:
         remedies = [Remedy.LOOK_AT_STEPS, *([Remedy.SAMPLE_STACKS] if case.code.stacks.empty else [])]
     figures = {**found.figures, **lines.figures, **({"owner": hook.owner} if hook else {})}
+    figures |= {"proposed": change.proposed} if change else {}
     return found._replace(
-        evidence=evidence, remedies=remedies, figures=figures, where=lines.where, owner=hook and hook.owner
+        evidence=evidence,
+        remedies=remedies,
+        figures=figures,
+        where=lines.where,
+        owner=hook and hook.owner,
+        change=change,
     )
 
 

@@ -84,6 +84,7 @@ def _inside_validation(case: Case, found: Finding) -> Finding:
         remedies=[remedy] if remedy else found.remedies,
         figures={**found.figures, **figures, **lines.figures},
         where=lines.where,
+        owner="compute_metrics" if remedy == Remedy.CHEAPER_METRICS and case.setting("compute_metrics") else None,
         change=change,
     )
 

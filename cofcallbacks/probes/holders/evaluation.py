@@ -1,6 +1,5 @@
 """Looks at what grows within an evaluation. That has no boundaries, and often frees it all before its end."""
 
-import sys
 import threading
 import time
 from collections import deque
@@ -10,6 +9,7 @@ from cofcallbacks.devices.memory import Memory, MemoryReading
 from cofcallbacks.probes.holders.ledger import Ledger, lowest
 from cofcallbacks.probes.holders.look import starts_of
 from cofcallbacks.probes.holders.roots import frames_from
+from cofcallbacks.sampling.frame import frame_of
 
 _INTERVAL_S = 0.02
 _READING_SHARE = 0.002
@@ -77,7 +77,6 @@ class EvaluationWatch:
             self.error = error.with_traceback(None)
 
     def _look(self, training_thread: int, model: Callable[[], object], level: MemoryReading, step: int) -> None:
-        # Private, though documented: nothing else gives another thread's stack.
-        frames = frames_from(sys._current_frames().get(training_thread))
+        frames = frames_from(frame_of(training_thread))
         self._ledger.look(starts_of(model(), frames), level, step)
         self._on_look()

@@ -1,9 +1,11 @@
 """Where a look begins: the model, the locals of the running functions, and the globals of the user's modules."""
 
+import dis
 import inspect
 import sys
 import types
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
@@ -44,13 +46,23 @@ def is_users_class(kind: type) -> bool:
     return module == "__main__" or (type(file) is str and is_users_file(file))
 
 
+def _takes_its_locals(code: types.CodeType) -> bool:
+    """By `locals()`, or by `vars()` without an argument."""
+    if "vars" not in code.co_names:
+        return "locals" in code.co_names
+    pairs = pairwise(each for each in dis.get_instructions(code) if each.opname != "PUSH_NULL")
+    return any(name.argval in ("locals", "vars") and "CALL" in call.opname and not call.arg for name, call in pairs)
+
+
 def locals_of(frame: types.FrameType) -> Attributes:
     """Before Python 3.13, `f_locals` leaves a copy on the frame, which would keep each value alive."""
     if frame.f_trace is not None or not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
         return []  # A debugger writes that copy back into the variables.
+    if sys.version_info < (3, 13) and _takes_its_locals(frame.f_code):
+        return []  # It holds that very copy, and would find it changed.
     copy = frame.f_locals
     found = list(copy.items())
-    # Three references are the frame's, ours and the argument. A fourth is the function's own `locals()`.
+    # Three references are the frame's, ours and the argument. A fourth is somebody who has taken it from the frame.
     if type(copy) is dict and sys.getrefcount(copy) <= 3:
         code = frame.f_code
         for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):

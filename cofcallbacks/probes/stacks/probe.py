@@ -3,10 +3,11 @@
 import os
 import sys
 import threading
+from functools import partial
 
 import torch
 
-from cofcallbacks.errors import describe, log
+from cofcallbacks.errors import Unavailable, describe, log
 from cofcallbacks.probes.stacks.rows import Sample, StackRows
 from cofcallbacks.probes.stacks.sampler import NAME, Sampler
 from cofcallbacks.recording.job import Job
@@ -14,6 +15,8 @@ from cofcallbacks.recording.probe import Probe
 from cofcallbacks.sampling import early, leave
 from cofcallbacks.sampling.marker import Marker
 from cofcallbacks.sampling.places import Reader
+from cofcallbacks.sampling.spawner import Spawner
+from cofcallbacks.sampling.spy import NewSpy, Spy, find_program
 from cofcallbacks.schema import STARTUP
 from cofcallbacks.schema.code import MAIN
 
@@ -29,6 +32,7 @@ class StackProbe(Probe):
         self._thread: threading.Thread | None = None
         self._stop, self._keeps = threading.Event(), threading.Event()
         self._marker: Marker | None = None
+        self._spawner: Spawner | None = None
         self._gave_leave = False
 
     def prepare(self, job: Job) -> None:
@@ -46,9 +50,16 @@ class StackProbe(Probe):
         busy_cpus = int(os.environ.get("LOCAL_WORLD_SIZE", job.ranks)) * torch.get_num_threads()
         has_a_spare = job.device.kind != "cpu" or (sys.platform == "linux" and busy_cpus < len(os.sched_getaffinity(0)))
         sampler = Sampler(self.context, rows, self._marker, _RATE_HZ if has_a_spare else _RATE_WITHOUT_A_SPARE_CPU_HZ)
-        self._gave_leave = leave.give()
+        new_spy: NewSpy | None = None
+        try:
+            program = find_program()
+            self._spawner = Spawner()
+            self._gave_leave = leave.give(self._spawner.pid)
+            new_spy = partial(Spy, self._spawner, program)
+        except Unavailable as reason:
+            sampler.go_without(reason)
         early.stop.set()
-        self._thread = threading.Thread(target=self._run, args=(sampler, rows), name="cof-stacks", daemon=True)
+        self._thread = threading.Thread(target=self._run, args=(sampler, rows, new_spy), name="cof-stacks", daemon=True)
         self._thread.start()
 
     def finish(self, status: str) -> None:
@@ -61,17 +72,19 @@ class StackProbe(Probe):
         thread, self._thread = self._thread, None
         if thread:
             thread.join(_END_WAIT_S)
+        if self._spawner:
+            self._spawner.close()
         if self._marker:
             self._marker.remove()
         if self._gave_leave:
             self._gave_leave = False
             leave.take_back()
 
-    def _run(self, sampler: Sampler, rows: StackRows) -> None:
+    def _run(self, sampler: Sampler, rows: StackRows, new_spy: NewSpy | None) -> None:
         try:
             before = list(early.seen.items())
             rows.write(MAIN, (Sample(stack, time_s, STARTUP, 0) for stack, times_s in before for time_s in times_s))
-            sampler.run(self._stop, self._keeps)
+            sampler.run(self._stop, self._keeps, new_spy)
         except Exception as error:
             self.context.out.lack(self.name, f"switched off after {describe(error)}")
             log.warning("cofcallbacks: %s was switched off after %s. Training goes on.", self.name, describe(error))

@@ -16,7 +16,7 @@ from cofcallbacks.recording.entry import Entry
 from cofcallbacks.recording.probe import Context
 from cofcallbacks.sampling.frame import Stack, glance
 from cofcallbacks.sampling.marker import Marker
-from cofcallbacks.sampling.spy import Spy, find_program
+from cofcallbacks.sampling.spy import NewSpy, Spy
 from cofcallbacks.schema import DATA, OTHER, STARTUP
 from cofcallbacks.schema.code import MAIN, WORKER
 
@@ -57,7 +57,7 @@ class Sampler:
         self._now_s, self._rows, self._first_rate_hz = context.job.device.now_s, rows, first_rate_hz
         self._thread, self._native_thread = threading.get_ident(), threading.get_native_id()
         self._marker = marker
-        self._program: str | None = None
+        self._new_spy: NewSpy | None = None
         self._window: StackWindow | None = None
         self._started_s = self._opened_s = self._due_s = time.perf_counter()
         # By span, and under None of the steps.
@@ -74,17 +74,18 @@ class Sampler:
         # The last entry that waited long for its batch, and whether the workers are sampled for it.
         self._late: tuple[Entry | None, bool] = None, False
 
-    def run(self, stop: threading.Event, keeps: threading.Event) -> None:
+    def run(self, stop: threading.Event, keeps: threading.Event, new_spy: NewSpy | None) -> None:
         """Without `keeps`, the last samples are dropped."""
+        self._new_spy = new_spy
         try:
-            try:
-                self._program = find_program()
-            except Unavailable as reason:
-                self._go_without(reason)
             last_s = time.perf_counter()
             while not stop.is_set():
                 now_s = time.perf_counter()
-                self._tick(now_s, now_s - last_s)
+                try:
+                    self._tick(now_s, now_s - last_s)
+                except Unavailable as reason:
+                    self._window, self._workers, self._at.on_boundary = None, [], None
+                    self.go_without(reason)
                 last_s = now_s
                 stop.wait(_TICK_S)
         finally:
@@ -111,10 +112,10 @@ class Sampler:
             # Whether this step is overdue shows only later, so each long one is glanced at from its start.
             self._glances.append((glance(self._thread), passed_s, entry, self._at.phase))
         is_new = self._sampled_s[part] < (_FIRST_SPAN_S if part else _FIRST_STEPS_S) and (goes_on or not part)
-        if self._program and not self._window and (is_new or now_s >= self._due_s):
+        if self._new_spy and not self._window and (is_new or now_s >= self._due_s):
             rate_hz = self._first_rate_hz if is_new and part != STARTUP else _LATER_RATE_HZ
             self._window = StackWindow(
-                self._program, rate_hz, self._at, self._marker, self._native_thread, self._rows.place_of
+                self._new_spy, rate_hz, self._at, self._marker, self._native_thread, self._rows.place_of
             )
             self._opened_s, self._due_s = now_s, math.inf
         self._follow_workers(entry, goes_on)
@@ -149,7 +150,7 @@ class Sampler:
         try:
             placed, with_gil_s = window.close(drop)
         except Unavailable as reason:
-            self._go_without(reason)
+            self.go_without(reason)
         else:
             self._rows.write(MAIN, self._samples(placed), with_gil_s)
 
@@ -157,8 +158,8 @@ class Sampler:
         age_s = now_s - self._started_s
         return max(min(age_s, _PAUSE_S), _PAUSE_SHARE * age_s)
 
-    def _go_without(self, reason: Unavailable) -> None:
-        self._program = None
+    def go_without(self, reason: Unavailable) -> None:
+        self._new_spy = None
         self._out.lack(NAME, f"{reason}. Only start-up and overdue steps have their lines")
         if self._rank == 0:
             log.warning("cofcallbacks: few stacks: %s. Training goes on.", reason)
@@ -173,7 +174,7 @@ class Sampler:
         wanted = phase, entry if is_late else None
         if wanted != self._workers_for or not (self._window or is_late) or all(s.has_ended() for s in self._workers):
             self._close_workers()
-        if self._workers or not (self._program and self._reads_workers and (self._window or is_late)):
+        if self._workers or not (self._new_spy and self._reads_workers and (self._window or is_late)):
             return
         self._workers_for, self._workers_step = wanted, entry.step
         pids, rate_hz = loader_workers(), self._first_rate_hz
@@ -181,7 +182,7 @@ class Sampler:
             pids, rate_hz = pids[:_OVERDUE_WORKERS_MOST], _OVERDUE_RATE_HZ
         else:
             pids = pids[:1] if phase == DATA else pids[-1:]
-        self._workers = [Spy(self._program, pid, rate_hz) for pid in pids]
+        self._workers = [self._new_spy(pid, rate_hz, False) for pid in pids]
 
     def _close_workers(self) -> None:
         spies, self._workers = self._workers, []

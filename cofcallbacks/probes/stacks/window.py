@@ -9,7 +9,7 @@ from cofcallbacks.recording.entry import Entry
 from cofcallbacks.recording.probe import Position
 from cofcallbacks.sampling.frame import Stack
 from cofcallbacks.sampling.marker import Marker
-from cofcallbacks.sampling.spy import Spy
+from cofcallbacks.sampling.spy import NewSpy
 
 # It only tells Python from compiled code, for the lines that take much of a step.
 _GIL_RATE_HZ = 40
@@ -22,7 +22,7 @@ Placed = tuple[Stack, float, Entry, str]
 class StackWindow:
     def __init__(
         self,
-        program: str,
+        new_spy: NewSpy,
         rate_hz: int,
         at: Position,
         marker: Marker,
@@ -37,8 +37,8 @@ class StackWindow:
         # py-spy may be reading a number as the next is shown, so none is freed meanwhile.
         self._numbers: list[str] = []
         marker.show("0")
-        self._all = Spy(program, os.getpid(), rate_hz)
-        self._with_gil = Spy(program, os.getpid(), _GIL_RATE_HZ, only_with_gil=True)
+        self._all = new_spy(os.getpid(), rate_hz, False)
+        self._with_gil = new_spy(os.getpid(), _GIL_RATE_HZ, True)
         at.on_boundary = self._stretch_ended
 
     def has_ended(self) -> bool:
