@@ -31,6 +31,10 @@ for batch in loader:
     loss = F.mse_loss(batch, batch)
     loss.backward()
 y = [F.relu(row) for row in x]
+for layer in layers:
+    x = layer(x)
+for i in range(3):
+    x = layers[i](x)
 """
 SITE = "/venv/lib/python3.11/site-packages"
 
@@ -60,6 +64,8 @@ def frame_in(function):
         (14, False, None, None),
         (16, False, "torch.nn.functional.mse_loss", None),
         (18, False, "torch.nn.functional.relu", "loop"),
+        (20, False, None, None),
+        (22, False, None, None),
         (99, False, None, None),
     ],
 )

@@ -42,6 +42,11 @@ def _name(called: ast.expr, imports: dict[str, str]) -> str | None:
 def _is_over_data(loop: ast.AST) -> bool:
     if any(isinstance(node, ast.Attribute) and node.attr in ("backward", "step") for node in ast.walk(loop)):
         return False
+    # A loop that calls what it goes through, as `layer(x)` or `layers[i](x)`, is the model itself.
+    called = [node.func for node in ast.walk(loop) if isinstance(node, ast.Call)]
+    targets = {node.id for node in ast.walk(getattr(loop, "target", ast.Pass())) if isinstance(node, ast.Name)}
+    if any(isinstance(each, ast.Subscript) or getattr(each, "id", None) in targets for each in called):
+        return False
     sources = [each.iter for each in getattr(loop, "generators", [loop] if isinstance(loop, ast.For) else [])]
     names = (node.id for source in sources for node in ast.walk(source) if isinstance(node, ast.Name))
     return "self" not in names
