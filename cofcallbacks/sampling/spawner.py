@@ -23,14 +23,12 @@ class Spawner:
         self._line, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._line.settimeout(_ANSWER_WAIT_S)
         self._owner = os.getpid()
-        # Its own session keeps Ctrl-C from it. It gets no variable but what the interpreter may need to load.
+        # It gets no variable but what the interpreter may need to load.
         env = {name: value for name, value in os.environ.items() if name == "LD_LIBRARY_PATH"}
         command, silent = [sys.executable, "-I", "-S", str(_PROGRAM), str(os.getpid())], subprocess.DEVNULL
         try:
             with theirs:
-                subprocess.run(
-                    command, stdin=theirs.fileno(), stdout=silent, stderr=silent, env=env, start_new_session=True
-                )
+                subprocess.run(command, stdin=theirs.fileno(), stdout=silent, stderr=silent, env=env)
         except OSError as error:
             self._line.close()
             raise Unavailable(f"no process could be started for py-spy: {error}") from None

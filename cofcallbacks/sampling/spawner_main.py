@@ -4,13 +4,16 @@ It leaves the training's family at once. A script may take any child's end for t
 """
 
 import contextlib
+import ctypes
 import json
 import os
 import signal
 import socket
+import struct
 import sys
 
 _PATIENCE_S = 1.0
+_SCHED_SETATTR, _TURN_NS = {"x86_64": 314, "aarch64": 274}, 100_000
 
 
 def _answer(request: dict[str, object], files: list[int], children: set[int]) -> int | None:
@@ -47,10 +50,23 @@ def _serve(line: socket.socket, training: int, children: set[int]) -> None:
         line.send(json.dumps(answer).encode())
 
 
+def _ask_to_run_at_once() -> None:
+    """py-spy inherits this. Where it must wait for a CPU, it gets one as the training sleeps, and sees that."""
+    try:
+        os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(1))
+    except OSError:
+        # Anybody may ask for short turns, which from Linux 6.12 on come sooner. Python has no name for that call.
+        if number := _SCHED_SETATTR.get(os.uname().machine):
+            wishes = struct.pack("IIQiIQQQ", 48, os.SCHED_OTHER, 0, os.nice(0), 0, _TURN_NS, 0, 0)
+            ctypes.CDLL(None).syscall(ctypes.c_long(number), 0, wishes, 0)
+
+
 def _main() -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     if os.fork():
         os._exit(0)
+    os.setpgid(0, 0)  # Out of Ctrl-C's reach.
+    _ask_to_run_at_once()
     children: set[int] = set()
     with contextlib.suppress(OSError):
         _serve(socket.socket(fileno=0), int(sys.argv[1]), children)

@@ -12,25 +12,27 @@ from pathlib import Path
 
 import torch
 from support import lines
-from support.commands import cof
+from support.commands import COF, run
 
 from cofcallbacks import CofStacks, CofTimer, cofrecord, load_run
 
 ROUNDS, STEPS, STEP_S = 16, 150, 0.02
 
 
-def shares(verdict):
-    """An unedited script of about eight seconds, against its own stopwatch."""
+def shares_off(*wrapper):
+    """By process and kind of line, in points. An unedited script of about eight seconds, against its own stopwatch."""
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
-        cof("run", "-o", "out", "--", sys.executable, lines.__file__, 1000, env={"OMP_NUM_THREADS": "1"})
+        run(*wrapper, COF, "run", "-o", "out", "--", sys.executable, lines.__file__, 1000, env={"OMP_NUM_THREADS": "1"})
         table, truth = load_run("out").table("lines"), json.loads(Path("truth.json").read_text())
+        os.chdir(tempfile.gettempdir())
+    off = {}
     for process, phase in (("main", "forward"), ("worker", "data")):
         seen = table[(table["process"] == process) & (table["phase"] == phase) & table["function"].isin(lines.KINDS)]
         seen_s = seen.groupby("function")["seconds"].sum()
         for kind, true_s in truth[process].items():
-            off = seen_s[kind] / seen_s.sum() - true_s / sum(truth[process].values())
-            verdict.check(f"stacks: the share of {kind} in the {process} process is off by, points", 100 * abs(off), 5)
+            off[process, kind] = 100 * abs(seen_s[kind] / seen_s.sum() - true_s / sum(truth[process].values()))
+    return off
 
 
 def trained(callbacks, layers):
@@ -61,7 +63,11 @@ def cost(threads):
 
 
 def stacks(verdict):
-    shares(verdict)
+    for (process, kind), points in shares_off().items():
+        verdict.check(f"stacks: the share of {kind} in the {process} process is off by, points", points, 5)
+    if os.geteuid() == 0:
+        points = max(shares_off("setpriv", "--bounding-set=-sys_nice").values())
+        print(f"       stacks: at worst, without the right to a real-time priority: {points:.2g}")
     growth, error = cost(1)
     verdict.check(f"stacks: while sampling, a 20 ms step grows by, % (error {error:.2g})", growth, 1)
     growth, error = cost(len(os.sched_getaffinity(0)))

@@ -28,6 +28,7 @@ _FIRST_STEPS_S, _FIRST_SPAN_S = 9.0, 3.0
 # The pauses are as long as the run is old, up to this. Later they are a share of its age, so the record stays small.
 _PAUSE_S, _PAUSE_SHARE = 120.0, 0.1
 _LATER_RATE_HZ, _OVERDUE_RATE_HZ = 100, 20
+_THREADS_AT_FULL_RATE = 10
 _OVERDUE_FACTOR, _OVERDUE_LEAST_S = 2.5, 0.05
 # Any of them may hold the batch that is late.
 _OVERDUE_WORKERS_MOST = 8
@@ -114,6 +115,8 @@ class Sampler:
         is_new = self._sampled_s[part] < (_FIRST_SPAN_S if part else _FIRST_STEPS_S) and (goes_on or not part)
         if self._new_spy and not self._window and (is_new or now_s >= self._due_s):
             rate_hz = self._first_rate_hz if is_new and part != STARTUP else _LATER_RATE_HZ
+            # py-spy reads every thread for each sample.
+            rate_hz = max(1, min(rate_hz, rate_hz * _THREADS_AT_FULL_RATE // threading.active_count()))
             self._window = StackWindow(
                 self._new_spy, rate_hz, self._at, self._marker, self._native_thread, self._rows.place_of
             )
