@@ -86,7 +86,7 @@ class Remedy(Sentence):
         "side, with threads in the dataset's `__getitems__`."
     )
     WHOLE_BATCHES = (
-        "Workers would cost more than they save. Fetch each batch in one piece: slice the tensors yourself, or give "
+        "The time is the DataLoader's own, for each sample. Fetch each batch in one piece: slice the tensors yourself, or give "
         "the dataset a `__getitems__`."
     )
     LIGHTER_HANDOVER = (

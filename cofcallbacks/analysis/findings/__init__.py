@@ -49,7 +49,7 @@ _RULES: tuple[Rule, ...] = (
 
 def _with_hidden_loading(finding: Finding) -> Finding:
     """Where the wait for data was not seen, it may be all that a finding about `other` has found."""
-    if OTHER not in (finding.kind, finding.figures.get("phase")) or finding.where:
+    if OTHER not in (finding.kind, finding.figures.get("phase")) or finding.where or finding.change or finding.owner:
         return finding
     evidence, remedies = [*finding.evidence, Evidence.LOADING_IN_OTHER], [*finding.remedies, Remedy.MARK_LOADING]
     return finding._replace(evidence=evidence, remedies=remedies)

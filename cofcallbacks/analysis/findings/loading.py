@@ -21,7 +21,12 @@ _BUSY_LEAST = 0.3
 
 def lines_of_loading(main: pd.DataFrame, workers: pd.DataFrame) -> Blame:
     """Where workers make the batches, the training process only waits."""
-    return blame(workers[workers["work"].fillna("") != WAIT]) if len(workers) else blame(main)
+    if len(workers):
+        return blame(workers[workers["work"].fillna("") != WAIT])
+    # A loop's `for` is above all that the DataLoader does by itself, and is no cause.
+    return blame(
+        main[~main["call"].fillna("").astype(str).str.startswith(("torch.utils.data", "multiproc"))], among=main
+    )
 
 
 def lasting_workers(case: Case) -> Change | None:
@@ -49,7 +54,7 @@ def _mostly_waits(case: Case, workers: int, wait_share: float) -> bool:
     return host.mean(host.windows["own_cpus"]) - (1 - wait_share) < _BUSY_LEAST * (workers or wait_share)
 
 
-def _remedy(case: Case, wait_s: float, step_s: float) -> tuple[list[Remedy], Change | None]:
+def _remedy(case: Case, wait_s: float, step_s: float, torchs_s: float) -> tuple[list[Remedy], Change | None]:
     workers, usual = case.setting("num_workers"), case.usual
     if not isinstance(workers, int):
         return [Remedy.USE_WORKERS], None
@@ -61,7 +66,7 @@ def _remedy(case: Case, wait_s: float, step_s: float) -> tuple[list[Remedy], Cha
     # Only where making a batch takes the workers less than the step waits for it.
     if workers and sampled["samples"].sum() >= 50 and busy < _BUSY_LEAST and busy * workers * step_s < wait_s:
         return [Remedy.LIGHTER_HANDOVER], None
-    if wait_s < _HANDOVER_S:
+    if wait_s < max(_HANDOVER_S, 0.0 if workers else torchs_s):
         return [Remedy.WHOLE_BATCHES], None
     needed = math.ceil((workers * step_s or wait_s) / max(step_s - wait_s, step_s / 100))
     most = _workers_most(case, workers, 0.0 if workers else wait_s / step_s)
@@ -82,7 +87,7 @@ def slow_input(case: Case) -> Finding | None:
     torchs_s = (_BATCH_S * usual["micro_batches"].fillna(1) + _SAMPLE_S * usual["samples"].fillna(0)).mean()
     if not ((wait_s - torchs_s >= 0.15 * step_s or wait_s >= 0.5 * step_s) and lost_s >= LOST_LEAST_S / 2):
         return None
-    remedies, change = _remedy(case, wait_s, step_s)
+    remedies, change = _remedy(case, wait_s, step_s, torchs_s)
     if change and change.setting == "persistent_workers":  # Workers are also ended with each epoch.
         lines, lost_s = Blame(), lost_s + case.outside_steps(DATA, "total_s") + case.outside_steps(OTHER, "total_s")
     else:

@@ -52,8 +52,7 @@ def slow_start(case: Case) -> Finding | None:
     if loader_s >= max(_NAMED_LEAST_S, judged_s):
         workers = stacks[stacks["process"] == WORKER]
         lines = lines_of_loading(main[main["phase"].isin([DATA, STARTUP])], workers)
-        # A loop's own `for` is where it waits for spawned workers, and no cause.
-        if loader_s >= _LEAST_S or (lines.where and not lines.call.startswith(("torch.utils.data", "multiproc"))):
+        if loader_s >= _LEAST_S or lines.where:
             found.append(_finding(case, loader_s, Evidence.FIRST_BATCH, Remedy.QUICKER_FIRST_BATCH, lines))
     model_s = early_s.get(MODEL, 0.0) - case.recompiling_early_s
     has_compiled = steps.loc[steps["warm_up"], "compiled"].any() or case.rows.outside_spans["compiled"].any()
