@@ -71,7 +71,9 @@ def _rise_from(start: int, steps: Series, levels_bytes: Series, points_least: in
 
 def falls(levels_bytes: Series) -> list[int]:
     """The samples at which most of a large rise has just been freed."""
-    found, low_bytes = [], float(levels_bytes[0]) if len(levels_bytes) else 0.0
+    if not len(levels_bytes) or np.ptp(levels_bytes) < _GROWTH_LEAST_BYTES:
+        return []
+    found, low_bytes = [], float(levels_bytes[0])
     for at, (before_bytes, level_bytes) in enumerate(pairwise(levels_bytes.tolist()), 1):
         risen_bytes = before_bytes - low_bytes
         if before_bytes - level_bytes >= _FREED_SHARE * risen_bytes and is_much(risen_bytes, low_bytes):

@@ -40,14 +40,12 @@ def culprit(holders: Sequence[Holder], on_host: bool) -> Holder | None:
 
 
 def epoch_starts(rows: Rows, rank: int) -> Series:
-    steps = rows.steps
-    return np.sort(steps.loc[steps["epoch_start"] & (steps["rank"] == rank), "step"].to_numpy(float))
+    starts = rows.epoch_starts
+    return np.sort(starts.loc[starts["rank"] == rank, "step"].to_numpy(float))
 
 
-def _between_steps(rows: Rows, rank: int, ran_out: bool) -> pd.DataFrame:
-    samples, steps = rows.memory, rows.steps
-    # A run that ran out early has few steps beyond its warm-up.
-    settled = steps["step"].min() + 1 if ran_out else steps.loc[~steps["warm_up"], "step"].min()
+def _between_steps(rows: Rows, rank: int, settled: float) -> pd.DataFrame:
+    samples = rows.memory
     own = samples[samples["rank"] == rank]
     resting = own[own["resting"] & (own["step"] >= settled)].drop_duplicates("step").sort_values("step")
     has_ended = rows.manifest.framework in _TRAINERS and rows.segment.statuses[rank].status == "completed"
@@ -101,8 +99,10 @@ def kept_memory(rows: Rows, ran_out: bool = False) -> Iterator[Kept]:
     """For each rank, at most one on the device and one on the host."""
     if rows.steps.empty or not (by_rank := rows.facts(MemoryFacts)) or rows.memory.empty:
         return
+    # A run that ran out early has few steps beyond its warm-up.
+    settled = rows.steps["step"].min() + 1 if ran_out else rows.steps.loc[~rows.steps["warm_up"], "step"].min()
     for rank, facts in by_rank.items():
-        samples = _between_steps(rows, rank, ran_out)
+        samples = _between_steps(rows, rank, settled)
         for column, on_host, limit_bytes in (
             ("ma_bytes", is_the_hosts(facts.source), facts.limit_bytes),
             ("rss_bytes", True, facts.host_limit_bytes),

@@ -113,6 +113,10 @@ class Rows:
         return self.steps.iloc[: self.steps["steady"].sum()]
 
     @cached_property
+    def epoch_starts(self) -> pd.DataFrame:
+        return self.steps.loc[self.steps["epoch_start"], ["rank", "step"]]
+
+    @cached_property
     def memory(self) -> pd.DataFrame:
         """The samples' levels, in the order in which each rank took them."""
         names = ("step", "start_s", "ma_bytes", "mm_bytes", "mr_bytes", "rss_bytes", "resting")

@@ -53,7 +53,9 @@ def _rise(life: pd.DataFrame, dataset: DatasetObjects | None) -> tuple[Rise, Dat
 
 def workers_growth(rows: Rows) -> Iterator[WorkersGrowth]:
     """For each rank, the largest growth within the life of one set of workers."""
-    for rank in rows.segment.statuses if len(rows.steps) else ():
+    host = rows.table("host")
+    with_workers = set(host.loc[host["workers"].astype(float) > 0, "rank"])
+    for rank in sorted(with_workers.intersection(rows.segment.statuses)) if len(rows.steps) else ():
         table, dataset = _at_work(rows, rank), rows.facts(HolderFacts).get(rank, HolderFacts()).dataset
         starts, levels_bytes = epoch_starts(rows, rank), table["workers_bytes"]
         is_new_epoch = np.diff(np.searchsorted(starts, table["step"], side="right"), prepend=0) > 0

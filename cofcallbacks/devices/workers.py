@@ -14,13 +14,13 @@ _NAME = "pt_data_worker"
 
 
 def started_processes() -> list[int]:
-    """The pids of all that `multiprocessing` has started, from whichever thread."""
+    """The pids of the daemons that `multiprocessing` has started, as a loader's workers are."""
     process: Any = multiprocessing.process
     pids = []
     # Private. `active_children` would reap a worker that has died, and torch could no longer say what killed it.
     for child in tuple(process._children):
         with contextlib.suppress(ValueError):  # The script has closed it.
-            pids.append(child.pid)
+            pids.append(child.daemon and child.pid)
     return sorted(filter(None, pids))
 
 

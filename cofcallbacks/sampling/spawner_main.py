@@ -50,15 +50,11 @@ def _serve(line: socket.socket, training: int, children: set[int]) -> None:
         line.send(json.dumps(answer).encode())
 
 
-def _ask_to_run_at_once() -> None:
-    """py-spy inherits this. Where it must wait for a CPU, it gets one as the training sleeps, and sees that."""
-    try:
-        os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(1))
-    except OSError:
-        # Anybody may ask for short turns, which from Linux 6.12 on come sooner. Python has no name for that call.
-        if number := _SCHED_SETATTR.get(os.uname().machine):
-            wishes = struct.pack("IIQiIQQQ", 48, os.SCHED_OTHER, 0, os.nice(0), 0, _TURN_NS, 0, 0)
-            ctypes.CDLL(None).syscall(ctypes.c_long(number), 0, wishes, 0)
+def _ask_for_short_turns() -> None:
+    """py-spy inherits this. From Linux 6.12 on, they come sooner on a busy CPU. Python has no name for the call."""
+    if number := _SCHED_SETATTR.get(os.uname().machine):
+        wishes = struct.pack("IIQiIQQQ", 48, os.SCHED_OTHER, 0, os.nice(0), 0, _TURN_NS, 0, 0)
+        ctypes.CDLL(None).syscall(ctypes.c_long(number), 0, wishes, 0)
 
 
 def _main() -> None:
@@ -66,7 +62,7 @@ def _main() -> None:
     if os.fork():
         os._exit(0)
     os.setpgid(0, 0)  # Out of Ctrl-C's reach.
-    _ask_to_run_at_once()
+    _ask_for_short_turns()
     children: set[int] = set()
     with contextlib.suppress(OSError):
         _serve(socket.socket(fileno=0), int(sys.argv[1]), children)

@@ -1,5 +1,6 @@
 """One run of py-spy, which reads a process's stacks from outside and never pauses it."""
 
+import contextlib
 import json
 import os
 import re
@@ -10,6 +11,7 @@ import sysconfig
 import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 from cofcallbacks.errors import Unavailable
@@ -51,11 +53,23 @@ class Spy:
         files = [self._messages.fileno(), self._messages.fileno(), self._output.fileno()]
         self._pid = spawner.start([program, "record", *options.split(), *flags.split()], files)
         self._started_s, self._ended_s, self._exit_code = time.perf_counter(), 0.0, 0
+        self._hurries = False
 
     def has_ended(self, after_signal: int = 0) -> bool:
         if not self._ended_s and (exit_code := self._spawner.poll(self._pid, after_signal)) is not None:
             self._ended_s, self._exit_code = time.perf_counter(), exit_code
         return bool(self._ended_s)
+
+    def hurry(self) -> None:
+        """Where it must wait for a CPU, it gets one as the training falls asleep, and so sees too much sleep.
+
+        Only for a busy machine: with this priority it takes the training's CPU even where another is idle.
+        """
+        if not self._hurries and not self._ended_s:
+            self._hurries = True
+            with contextlib.suppress(OSError):  # Most users have no right to it.
+                for thread in Path(f"/proc/{self._pid}/task").iterdir():
+                    os.sched_setscheduler(int(thread.name), os.SCHED_FIFO, os.sched_param(1))
 
     def stop(self, number: int = signal.SIGINT) -> None:
         self.has_ended(after_signal=number)

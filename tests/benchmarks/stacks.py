@@ -16,7 +16,7 @@ from support.commands import COF, run
 
 from cofcallbacks import CofStacks, CofTimer, cofrecord, load_run
 
-ROUNDS, STEPS, STEP_S = 16, 150, 0.02
+ROUNDS, STEPS, STEP_S = 12, 150, 0.02
 
 
 def shares_off(*wrapper):

@@ -21,7 +21,7 @@ class ByName:
     def __init__(self, recording: Recording, handler: Any, patches: Patches) -> None:
         self._recording, self._handler = recording, handler
         self._hooks: dict[tuple[type, str], Hook | None] = {}
-        self._event = ""
+        self._event, self._idle = "", set[tuple[object, ...]]()
         if "call_event" in vars(handler) or type(handler).call_event.__module__ != "transformers.trainer_callback":
             recording.record.lack("hooks", "the callback handler's call_event is not the one of transformers")
             return
@@ -32,8 +32,16 @@ class ByName:
         patches.replace(handler, "call_event", self._call_event, type(handler).call_event)
 
     def _call_event(self, call_event: Method, event: str, *args: object, **kwargs: object) -> object:
+        handler = self._handler
+        # Most events have nothing to time, and need not pay for the twin.
+        key = event, *map(type, handler.callbacks)
+        if key in self._idle:
+            return call_event(handler, event, *args, **kwargs)
         self._event = event
-        return call_event(self._twin, event, *args, **kwargs)
+        control = call_event(self._twin, event, *args, **kwargs)
+        if not any(self._hooks.get((kind, event), True) for kind in key[1:]):
+            self._idle.add(key)
+        return control
 
     def _in_turn(self, twin: object) -> Iterator[object]:
         event, recording = self._event, self._recording

@@ -86,8 +86,8 @@ class Remedy(Sentence):
         "side, with threads in the dataset's `__getitems__`."
     )
     WHOLE_BATCHES = (
-        "The time is the DataLoader's own, for each sample. Fetch each batch in one piece: slice the tensors yourself, or give "
-        "the dataset a `__getitems__`."
+        "The time is the DataLoader's own, for each sample. Fetch each batch in one piece: slice the tensors "
+        "yourself, or give the dataset a `__getitems__`."
     )
     LIGHTER_HANDOVER = (
         "The workers are mostly idle, so more would not help: the time goes to handing their batches over. Collate "

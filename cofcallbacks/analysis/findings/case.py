@@ -62,6 +62,8 @@ class Case:
         self.summary = summary
         self.setting = setting
         self.code = Code(rows)
+        # By phase, of the usual steps and of all. Many rules ask, and a run may have millions.
+        self._means_s: dict[str, list[float]] = {}
         self.generates = bool(generates(rows.steps).any())
         self.wall_s = summary["wall_s"] or 0.0
         # On an accelerator that we have no clock for, the host's phases say little about where the time goes.
@@ -180,10 +182,10 @@ class Case:
 
     def over_the_run_s(self, *phases: str) -> float:
         """What the phases cost in all, had every step been a usual one, and never more than they really did."""
-        per_step_s = min(
-            sum(steps[f"{phase}_s"].sum() for phase in phases) / max(1, steps["step_s"].count())
-            for steps in (self.usual, self.steps)
-        )
+        for phase in set(phases) - self._means_s.keys():
+            both = (self.usual, self.steps)
+            self._means_s[phase] = [steps[f"{phase}_s"].sum() / max(1, steps["step_s"].count()) for steps in both]
+        per_step_s = min(sum(self._means_s[phase][at] for phase in phases) for at in (0, 1))
         return float(min(per_step_s * self.summary["steps"], self.wall_s))
 
 

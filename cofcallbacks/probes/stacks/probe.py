@@ -20,8 +20,6 @@ from cofcallbacks.sampling.spy import NewSpy, Spy, find_program
 from cofcallbacks.schema import STARTUP
 from cofcallbacks.schema.code import MAIN
 
-# Where the training keeps every CPU busy, py-spy's time is taken from it.
-_RATE_HZ, _RATE_WITHOUT_A_SPARE_CPU_HZ = 200, 100
 _END_WAIT_S = 5.0
 
 
@@ -47,9 +45,10 @@ class StackProbe(Probe):
         # Under Lightning the module is the user's, and may be installed as a package.
         own = [type(job.model()).__module__] if job.framework == "lightning" else []
         rows = StackRows(self.context.out, Reader(own, on_device=job.device.kind != "cpu"))
-        busy_cpus = int(os.environ.get("LOCAL_WORLD_SIZE", job.ranks)) * torch.get_num_threads()
-        has_a_spare = job.device.kind != "cpu" or (sys.platform == "linux" and busy_cpus < len(os.sched_getaffinity(0)))
-        sampler = Sampler(self.context, rows, self._marker, _RATE_HZ if has_a_spare else _RATE_WITHOUT_A_SPARE_CPU_HZ)
+        ranks = int(os.environ.get("LOCAL_WORLD_SIZE", job.ranks))
+        cpus = len(os.sched_getaffinity(0)) if sys.platform == "linux" else 0
+        spare_cpus = cpus // ranks - (torch.get_num_threads() if job.device.kind == "cpu" else 1)
+        sampler = Sampler(self.context, rows, self._marker, spare_cpus)
         new_spy: NewSpy | None = None
         try:
             program = find_program()

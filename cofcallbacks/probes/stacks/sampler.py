@@ -8,7 +8,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterable
 from pathlib import Path
 
-from cofcallbacks.devices.workers import loader_workers
+from cofcallbacks.devices.workers import loader_workers, started_processes
 from cofcallbacks.errors import Unavailable, log
 from cofcallbacks.probes.stacks.rows import Sample, StackRows, in_a_worker
 from cofcallbacks.probes.stacks.window import Placed, StackWindow
@@ -27,7 +27,7 @@ _WINDOW_S = 3.0
 _FIRST_STEPS_S, _FIRST_SPAN_S = 9.0, 3.0
 # The pauses are as long as the run is old, up to this. Later they are a share of its age, so the record stays small.
 _PAUSE_S, _PAUSE_SHARE = 120.0, 0.1
-_LATER_RATE_HZ, _OVERDUE_RATE_HZ = 100, 20
+_FIRST_RATE_HZ, _LATER_RATE_HZ, _OVERDUE_RATE_HZ = 200, 100, 20
 _THREADS_AT_FULL_RATE = 10
 _OVERDUE_FACTOR, _OVERDUE_LEAST_S = 2.5, 0.05
 # Any of them may hold the batch that is late.
@@ -53,9 +53,12 @@ def _duration_s(entry: Entry) -> float:
 class Sampler:
     """Made on the training thread."""
 
-    def __init__(self, context: Context, rows: StackRows, marker: Marker, first_rate_hz: int) -> None:
+    def __init__(self, context: Context, rows: StackRows, marker: Marker, spare_cpus: int) -> None:
+        """`spare_cpus`: those that the training itself leaves, for the workers and for py-spy."""
         self._at, self._out, self._rank = context.at, context.out, context.job.rank
-        self._now_s, self._rows, self._first_rate_hz = context.job.device.now_s, rows, first_rate_hz
+        self._now_s, self._rows, self._spare_cpus = context.job.device.now_s, rows, spare_cpus
+        # Where the training keeps every CPU busy, py-spy's time is taken from it.
+        self._first_rate_hz = _FIRST_RATE_HZ if spare_cpus > 0 else _LATER_RATE_HZ
         self._thread, self._native_thread = threading.get_ident(), threading.get_native_id()
         self._marker = marker
         self._new_spy: NewSpy | None = None
@@ -122,6 +125,10 @@ class Sampler:
             )
             self._opened_s, self._due_s = now_s, math.inf
         self._follow_workers(entry, goes_on)
+        if self._window and len(started_processes()) >= self._spare_cpus:
+            self._window.hurry()
+            for spy in self._workers:
+                spy.hurry()
 
     def _stands_out(self, entry: Entry) -> bool:
         if entry.span is not None:

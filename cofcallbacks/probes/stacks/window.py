@@ -44,6 +44,9 @@ class StackWindow:
     def has_ended(self) -> bool:
         return self._all.has_ended()
 
+    def hurry(self) -> None:
+        self._all.hurry()
+
     def close(self, drop: bool = False) -> tuple[list[Placed], dict[Stack, float]]:
         """The samples, and for how long each stack held the GIL."""
         for spy in (self._all, self._with_gil):
