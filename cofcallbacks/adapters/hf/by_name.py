@@ -39,7 +39,7 @@ class ByName:
             return call_event(handler, event, *args, **kwargs)
         self._event = event
         control = call_event(self._twin, event, *args, **kwargs)
-        if not any(self._hooks.get((kind, event), True) for kind in key[1:]):
+        if not any(self._hooks.get((kind, event), True) for kind in map(type, handler.callbacks)):
             self._idle.add(key)
         return control
 
