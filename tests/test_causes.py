@@ -288,7 +288,7 @@ class Net(torch.nn.Sequential):
     def forward(self, x):
         if fault == "python": sum(i * i for i in range(500_000))
         if fault == "operators":
-            x = torch.stack([x[i % 8].mul(2).tanh() for i in range(1500)]).mean(0, keepdim=True)
+            x = x + torch.stack([x[i % 8, 0].mul(2).tanh() for i in range(5000)]).mean()
         return super().forward(x)
 net = Net(torch.nn.Linear(256, 1024), torch.nn.Linear(1024, 1024))
 optimizer, table = torch.optim.SGD(net.parameters()), np.random.rand(1_000_000)

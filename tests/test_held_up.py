@@ -44,7 +44,7 @@ def test_the_wait_for_one_ranks_turn_is_that_phase(phase, waiting):
     assert (summary["samples_per_s"], summary["step_s"]["max"], summary["wall_s"]) == approx((80, 0.1, 5))
     assert (kinds(summary), summary["findings"][0]["speedup"], summary["complete"]) == ([(phase, 0)], 2.5, True)
     assert summary["findings"][0]["evidence"] == (
-        f"{phase.capitalize()} took 3.00 s, 60% of the run, at 3 of 20 steps. "
+        f"{phase.capitalize()} took 3.00 s, 60% of the run after start-up, at 3 of 20 steps. "
         "Rank 0 does all or most of it, and the other ranks wait for it."
     )
 

@@ -110,7 +110,7 @@ def test_workers_are_counted_with_what_they_do_not_share():
 
 def test_workers_are_unknown_where_torch_does_not_name_them(monkeypatch):
     monkeypatch.delattr(torch.multiprocessing, "_set_thread_name", raising=False)
-    child = torch.multiprocessing.get_context("fork").Process(target=time.sleep, args=(60,))
+    child = torch.multiprocessing.get_context("fork").Process(target=time.sleep, args=(60,), daemon=True)
     child.start()
     try:
         run = Loop(CofTimer()).steps(1).finish()

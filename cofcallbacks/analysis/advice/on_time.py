@@ -12,20 +12,24 @@ _HELD = "{device} ran at {clock_mhz:.0f} of {most_mhz:.0f} MHz for {held_s}, {sh
 @unique
 class Evidence(Sentence):
     DATA_WAIT = "A step waits {wait_s} for data, {share:.0%} of its {step_s}."
-    PHASE_TOOK = "{phase:capital} took {lost_s}, {share:.0%} of the run."
-    PHASE_TOOK_AT_STEPS = "{phase:capital} took {lost_s}, {share:.0%} of the run, at {times} of {steps} steps."
+    PHASE_TOOK = "{phase:capital} took {lost_s}, {share:.0%} of the run after start-up."
+    PHASE_TOOK_AT_STEPS = (
+        "{phase:capital} took {lost_s}, {share:.0%} of the run after start-up, at {times} of {steps} steps."
+    )
     VALIDATIONS_PARTS = "Its loader took {loader_s}, the model {model_s}, and the metrics {metrics_s}."
     PEAK_TOO = "It also raises the peak of memory by {rise_bytes}."
     GENERATING_RATE = "It makes {rate:,.0f} tokens a second."
     OTHERS_WAIT = "Rank {rank} does all or most of it, and the other ranks wait for it."
-    OTHER_IN_STEPS = "{other_code} took {lost_s}, {share:.0%} of the run, most of it within steps."
-    OTHER_BETWEEN_STEPS = "{other_code} took {lost_s}, {share:.0%} of the run, most of it {outside_steps}."
+    OTHER_IN_STEPS = "{other_code} took {lost_s}, {share:.0%} of the run after start-up, most of it within steps."
+    OTHER_BETWEEN_STEPS = (
+        "{other_code} took {lost_s}, {share:.0%} of the run after start-up, most of it {outside_steps}."
+    )
     LOADING_IN_OTHER = "The wait for data could not be seen, so the loading lies in other too."
 
-    HOOK_TOOK = "`{owner}` took {lost_s}, {share:.0%} of the run: {call_s} in each of {calls:,} calls."
-    HOT_SPOT = "Code in `{function}` took {lost_s} of {phase}, {share:.0%} of the run."
+    HOOK_TOOK = "`{owner}` took {lost_s}, {share:.0%} of the run after start-up: {call_s} in each of {calls:,} calls."
+    HOT_SPOT = "Code in `{function}` took {lost_s} of {phase}, {share:.0%} of the run after start-up."
     BACKWARD_TOO = "Each of its operators also runs in backward, which took {backward_s}."
-    GC_TOOK = "Garbage collection took {lost_s}, {share:.0%} of the run."
+    GC_TOOK = "Garbage collection took {lost_s}, {share:.0%} of the run after start-up."
     IN_HOOK = "Most of that is in `{owner}`."
     MOSTLY_GC = "Most of that is garbage collection."
     AT_LINE = "{line_share:.0%} of it is at {place}, in `{function}`."
