@@ -15,7 +15,7 @@ from cofcallbacks.analysis.advice.voice import Voice
 
 LIGHTNINGS = "accumulate_grad_batches|ModelCheckpoint|limit_val_batches|_check_|check_val|AsyncCheckpointIO"
 TRANSFORMERS = "per_device_|dataloader_|eval_|save_s|save_only|torch_compile|optim=|DataCollator|fsdp argument"
-TRAINERS = f"{LIGHTNINGS}|{TRANSFORMERS}|[Tt]rainer|callback|hooks|coftimer"
+TRAINERS = f"{LIGHTNINGS}|{TRANSFORMERS}|[Tt]rainer|callback|and hooks|coftimer"
 FOREIGN = {
     "torch": f"{TRAINERS}|[Ff]abric|Accelerator|strategy=|gradient_accumulation_steps",
     "fabric": f"{TRAINERS}|Accelerator|fully_shard|gradient_accumulation_steps",

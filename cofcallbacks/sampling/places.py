@@ -6,7 +6,6 @@ import re
 import sys
 import sysconfig
 from collections.abc import Iterable
-from pathlib import Path
 from typing import NamedTuple
 
 from cofcallbacks.sampling.frame import Frame, Stack
@@ -48,19 +47,23 @@ def _library_module(file: str) -> str | None:
     """None for a file that is in no library."""
     if _GENERATED.match(file):
         return file.removeprefix("<frozen ").removesuffix(">") if file.startswith("<frozen") else "torch._dynamo"
-    roots = [installed[0]] if (installed := _INSTALLED.match(file)) else [_STDLIB] if file.startswith(_STDLIB) else []
+    root = installed[0] if (installed := _INSTALLED.match(file)) else _checkout_of(file)
+    root = root or (_STDLIB if file.startswith(_STDLIB) else None)
+    return root and file.removeprefix(root).removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+
+
+def _checkout_of(file: str) -> str | None:
+    """The folder above the framework that holds the file."""
     for name in _FRAMEWORKS:
-        if (origin := getattr(sys.modules.get(name), "__file__", None)) and Path(file).is_relative_to(
-            Path(origin).parent
-        ):
-            roots.append(f"{Path(origin).parents[1]}/")
-    return (
-        file.removeprefix(roots[0]).removesuffix(".py").removesuffix("/__init__").replace("/", ".") if roots else None
-    )
+        origin = getattr(sys.modules.get(name), "__file__", None) if f"/{name}/" in file else None
+        if origin and file.startswith(folder := origin.removesuffix("__init__.py")):
+            return str(folder.removesuffix(f"{name}/"))
+    return None
 
 
 def is_users_file(file: str) -> bool:
-    return _library_module(file) is None
+    # A look at the memory asks this of every module that is loaded, and has little time.
+    return "/site-packages/" not in file and _library_module(file) is None
 
 
 @functools.lru_cache(maxsize=8192)
