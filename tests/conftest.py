@@ -49,7 +49,8 @@ def isolated(tmp_path, monkeypatch, request):
     for recording in left:
         recording.close()
     writers = [thread for thread in threading.enumerate() if thread.name == "cof-writer"]
-    for thread in writers:  # After a quick call, it ends at its next flush.
+    hosts = [thread for thread in threading.enumerate() if thread.name == "cof-host"]
+    for thread in (*writers, *hosts):  # After a quick call, they end at their next flush or window.
         thread.join(10)
     assert not left
     assert not [thread for thread in writers if thread.is_alive()]

@@ -158,7 +158,8 @@ def test_a_loss_on_a_device_is_copied_now_and_then_and_read_once_it_has_arrived(
 
 @pytest.mark.trainer
 @pytest.mark.parametrize("ignores", [False, True])
-def test_skipping_batches_on_resume_is_named_with_the_price_of_the_remedy(ignores):
+def test_skipping_batches_on_resume_is_named_with_the_price_of_the_remedy(ignores, monkeypatch):
+    monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")  # Older trainers load their own checkpoints so.
     clock = Clock()
 
     class Stream(torch.utils.data.IterableDataset):
