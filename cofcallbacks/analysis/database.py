@@ -161,6 +161,8 @@ def ordered(table: str, query: str, with_run: bool = False) -> str:
         "frames": "rank, frame",
         "hooks": "rank, seconds DESC, name",
         "hook_calls": "rank, step, name, hook",
+        "hangs": "rank, wait, process, pid, is_main DESC, thread",
+        "last_collectives": 'rank, wait, "group"',
         "memcheck": "kind, file, line",
     }.get(table, "rank, start_s")
     if table not in TABLES:  # We know none of its columns, and its place comes first in each row.

@@ -1,14 +1,14 @@
 """How a segment ended: the worst of what its ranks and its launcher say, and which rank was the cause."""
 
 import re
-import time
 
+from cofcallbacks.analysis.live import DEAD, liveness
 from cofcallbacks.analysis.summary_types import Failure, LaterFailure
 from cofcallbacks.analysis.wording import some
 from cofcallbacks.schema import STATUSES
-from cofcallbacks.schema.status import RECORDING
 from cofcallbacks.store import paths
 from cofcallbacks.store.reader import Segment, read_segment
+from cofcallbacks.store.silence import flush_interval_s, last_seen_s
 
 # How gloo, NCCL and the group's store say that another rank is gone. A user's own connection can be reset too.
 _PEER_IS_GONE = re.compile(
@@ -16,10 +16,8 @@ _PEER_IS_GONE = re.compile(
     re.IGNORECASE,
 )
 _NO_LAST_WORD = "stopped without raising an error, as after kill -9 or a crash"
-_FORMAT_1_FLUSH_INTERVAL_S = 0.5
 # Hosts' clocks differ, and a busy disk holds a status back.
 _CLOCKS_DIFFER_S = 5.0
-_DEAD_AFTER_S = 30.0
 
 
 def status_of(segment: Segment) -> str:
@@ -29,20 +27,6 @@ def status_of(segment: Segment) -> str:
     if segment.missing_ranks or not statuses:
         statuses.append("unfinished")
     return str(max(statuses, key=STATUSES.index))
-
-
-def flush_interval_s(segment: Segment) -> float:
-    intervals_s = (status.flush_interval_s or _FORMAT_1_FLUSH_INTERVAL_S for status in segment.statuses.values())
-    return float(max(intervals_s, default=_FORMAT_1_FLUSH_INTERVAL_S))
-
-
-def last_seen_s(segment: Segment) -> dict[int, float]:
-    """When each rank without an ending last wrote. One whose recording was switched off went on unseen."""
-    return {
-        rank: status.time_s or (segment.start_s or 0.0) + status.elapsed_s
-        for rank, status in segment.statuses.items()
-        if status.status == "unfinished" and RECORDING not in status.unmeasured
-    }
 
 
 def _first_silent(segment: Segment, before_s: float = float("inf")) -> list[int]:
@@ -99,8 +83,7 @@ def failure_of(segment: Segment) -> Failure | None:
 
 def _death_of(segment: Segment) -> Failure | None:
     """Nobody saw it end, but every rank has long been silent."""
-    seen_s = last_seen_s(segment)
-    if not seen_s or time.time() - max(seen_s.values()) < _DEAD_AFTER_S + flush_interval_s(segment):
+    if liveness(segment).live != DEAD:
         return None
     return _silent_failure(segment, _first_silent(segment), f"It {_NO_LAST_WORD}")
 

@@ -13,10 +13,10 @@ from cofcallbacks.analysis.findings import find
 from cofcallbacks.analysis.gaps import find_gaps
 from cofcallbacks.analysis.generation import add_generation
 from cofcallbacks.analysis.inside import add_inside
+from cofcallbacks.analysis.live import RUNNING, liveness, progress
 from cofcallbacks.analysis.memory import add_memory
 from cofcallbacks.analysis.oom import oom_advice
 from cofcallbacks.analysis.outcome import failure_of, later_outcomes, status_of
-from cofcallbacks.analysis.progress import is_making_progress
 from cofcallbacks.analysis.rows import Rows
 from cofcallbacks.analysis.summary_types import Summary
 from cofcallbacks.analysis.timing import add_timing
@@ -35,7 +35,7 @@ def _summary(rows: Rows, segments: int, with_findings: bool) -> Summary:
     statuses = list(segment.statuses.values())
     settings = _finite(next((status.settings for status in statuses if status.settings), {}))
     voice = Voice(manifest.framework, settings, rows.was_launched)
-    making_progress = is_making_progress(rows)
+    live, now = liveness(segment)
     gaps = find_gaps(rows)
     later_failure, later_unfinished = later_outcomes(segment)
     figures.values |= {
@@ -50,7 +50,10 @@ def _summary(rows: Rows, segments: int, with_findings: bool) -> Summary:
         "clock": manifest.clock,
         "status": status_of(segment),
         "complete": not gaps.reasons,
-        "making_progress": making_progress,
+        "making_progress": live == RUNNING,
+        "live": live,
+        "progress": progress(segment, live),
+        "now": now,
         "failure": failure,
         "later_failure": later_failure,
         "later_unfinished": later_unfinished,

@@ -1,6 +1,6 @@
 """The shape of a summary. docs/summary.md says what each key means."""
 
-from typing import Any, TypedDict, cast
+from typing import Any, Literal, TypedDict, cast
 
 from cofcallbacks.schema.status import Setting
 
@@ -29,6 +29,31 @@ class LaterFailure(Failure):
     segment: int
     stage: str | None
     status: str
+
+
+Live = Literal["running", "stuck", "dead"]
+
+
+class Progress(TypedDict):
+    step: int
+    total_steps: int | None
+    eta_s: float | None
+    step_s: float | None
+    samples_per_s: float | None
+    tokens_per_s: float | None
+    # As text where it is not finite.
+    loss: float | str | None
+
+
+class RankNow(TypedDict):
+    rank: int
+    host: str | None
+    pid: int | None
+    step: int
+    phase: str
+    since_s: float | None
+    state: str
+    silent_s: float | None
 
 
 class GpuPeak(TypedDict):
@@ -150,6 +175,9 @@ class Summary(Digest):
     status: str
     complete: bool
     making_progress: bool
+    live: Live | None
+    progress: Progress | None
+    now: list[RankNow]
     failure: Failure | None
     later_failure: LaterFailure | None
     later_unfinished: int | None

@@ -16,7 +16,7 @@ from cofcallbacks.analysis.rows import Rows
 from cofcallbacks.analysis.summary_types import Spread
 from cofcallbacks.schema import BACKWARD, FORWARD, FORWARD_BACKWARD, H2D, OTHER, PHASES
 from cofcallbacks.schema.facts import FlopsFacts
-from cofcallbacks.schema.status import COUNTING, RECORDING
+from cofcallbacks.schema.status import COUNTING, RECORDING, RankStatus
 
 NO_STEPS = "no step was recorded"
 ENDED_BEFORE_A_STEP = "the run ended before a step was written"
@@ -45,6 +45,17 @@ def _totals_s(steps: pd.DataFrame, spans: pd.DataFrame, phases: Sequence[str], c
     return in_steps.add(outside, fill_value=0).dropna()
 
 
+def _open_phases_s(rows: Rows, status: RankStatus, open_s: float) -> dict[str, float]:
+    """Rows may be newer than their status, so the latest of its open time is what still lacks one."""
+    if status.beat is None:
+        return {OTHER if status.phase in rows.step_phases else status.phase: open_s}
+    phases_s: dict[str, float] = {}
+    for phase, time_s in reversed(status.beat.open_s.items()):
+        if (part_s := min(time_s, open_s)) > 0:
+            phases_s[phase], open_s = part_s, open_s - part_s
+    return phases_s | ({OTHER: phases_s.get(OTHER, 0.0) + open_s} if open_s > 0 else {})
+
+
 def phase_totals_s(rows: Rows) -> dict[str, float]:
     """Each phase's total, as the mean over the ranks that wrote rows."""
     steps, spans = rows.steps, rows.phase_spans
@@ -65,8 +76,8 @@ def phase_totals_s(rows: Rows) -> dict[str, float]:
         # A killed rank wrote no row for the step or the span that it was in.
         open_s = status.elapsed_s - host_s.get(rank, 0.0)
         if status.status == "unfinished" and open_s > 0:
-            phase = OTHER if status.phase in rows.step_phases else status.phase
-            totals_s[phase] = totals_s.get(phase, 0.0) + open_s
+            for phase, time_s in _open_phases_s(rows, status, open_s).items():
+                totals_s[phase] = totals_s.get(phase, 0.0) + time_s
     ranks = len({*host_s.index, *rows.segment.statuses})
     return {phase: totals_s[phase] / ranks for phase in in_order(totals_s)}
 

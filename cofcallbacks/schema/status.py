@@ -5,6 +5,7 @@ from typing import Any, Literal, TypeVar
 from msgspec import Struct, convert
 
 from cofcallbacks.schema.facts import Facts
+from cofcallbacks.schema.live import Heartbeat, Pace
 from cofcallbacks.schema.tables import Columns
 
 Status = Literal["completed", "unfinished", "interrupted", "failed", "oom"]
@@ -65,6 +66,8 @@ class RankStatus(Struct, omit_defaults=True):
     time_s: float | None = None
     flush_interval_s: float | None = None
     rows: dict[str, int] | None = None
+    beat: Heartbeat | None = None
+    pace: Pace | None = None
 
     def facts_of(self, kind: type[SomeFacts]) -> SomeFacts | None:
         return convert(self.facts[kind.key], kind) if kind.key in self.facts else None

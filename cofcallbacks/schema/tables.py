@@ -8,6 +8,7 @@ from cofcallbacks.schema.host import HostRow
 from cofcallbacks.schema.kinds import Columns as Columns
 from cofcallbacks.schema.kinds import Row as Row
 from cofcallbacks.schema.kinds import SqlType as SqlType
+from cofcallbacks.schema.live import HangRow, LastCollectiveRow
 from cofcallbacks.schema.modules import ModuleRow
 
 LAG_PHASES = (DATA, FORWARD, BACKWARD, OPTIMIZER)
@@ -158,13 +159,13 @@ def step_columns(phases: Iterable[str]) -> Columns:
         "start_s": "DOUBLE",
         **dict.fromkeys(("micro_batches", "samples", "tokens", "padded_tokens", "generated_tokens"), "BIGINT"),
         "elements": "BIGINT",
-        **dict.fromkeys((*times, *(f"lag_{phase}_s" for phase in LAG_PHASES), "gc_s", "own_s"), "DOUBLE"),
+        **dict.fromkeys((*times, *(f"lag_{phase}_s" for phase in LAG_PHASES), "gc_s", "own_s", "loss"), "DOUBLE"),
         **dict.fromkeys(("epoch_start", "compiled", "profiled", "non_finite"), "BOOLEAN"),
     }
 
 
 _MEASURED = (SpanRow, MemoryRow, EnergyRow, OpRow, KernelRow, ModuleRow, CollectiveRow, HostRow)
-_CODE = (LineRow, StackRow, FrameRow, HookRow, HookCallsRow, RecompileRow)
+_CODE = (LineRow, StackRow, FrameRow, HookRow, HookCallsRow, RecompileRow, HangRow, LastCollectiveRow)
 _LAUNCHERS = (LinkRow, MassifRow, CallgrindRow, CachegrindRow, MemcheckRow)
 # Those that every reader knows. A rank's status declares any other table that it wrote.
 TABLES = {"steps": step_columns(STEP_PHASES)} | {row.table: row.columns() for row in (*_MEASURED, *_CODE, *_LAUNCHERS)}

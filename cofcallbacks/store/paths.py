@@ -5,7 +5,7 @@ import os
 import re
 import time
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from cofcallbacks.errors import InputError
 
@@ -79,6 +79,10 @@ def write_atomically(path: Path, text: str) -> None:
     except BaseException:
         draft.unlink(missing_ok=True)
         raise
+
+
+def modified_s(file: IO[bytes]) -> float:
+    return os.fstat(file.fileno()).st_mtime
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -1,9 +1,10 @@
 """A segment's manifest, and the status of each part that wrote into it."""
 
 import re
+import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -33,6 +34,9 @@ class Segment:
     launchers: tuple[LauncherStatus, ...]
     # The manifest and the statuses that are there but cannot be read, by their paths within the segment.
     damaged: tuple[str, ...] = ()
+    # When the statuses were read, by our clock; and when each was written, by the file system's.
+    read_s: float = field(default_factory=time.time)
+    written_s: dict[int, float] = field(default_factory=dict)
 
     @property
     def launcher(self) -> LauncherStatus | None:
@@ -116,9 +120,16 @@ def read_segment(record: Path, number: int) -> Segment:
 
     manifest = read(path / paths.MANIFEST, partial(_manifest, segment_path=path))
     parts = _rank_dirs(path).items()
-    statuses = {rank: status for rank, part in parts if (status := read(part / paths.STATUS, _rank_status))}
+    statuses, written_s = {}, {}
+    for rank, part in parts:
+        if status := read(part / paths.STATUS, _rank_status):
+            statuses[rank], written_s[rank] = status, 0.0
+            with suppress(OSError):  # The folder has just been deleted.
+                written_s[rank] = (part / paths.STATUS).stat().st_mtime
     launchers = [read(part / paths.STATUS, partial(convert, type=LauncherStatus)) for part in _launcher_dirs(path)]
-    return Segment(number, path, manifest, statuses, tuple(filter(None, launchers)), tuple(damaged))
+    return Segment(
+        number, path, manifest, statuses, tuple(filter(None, launchers)), tuple(damaged), time.time(), written_s
+    )
 
 
 def main_segment(record: Path, after: int = 0) -> Segment | None:
