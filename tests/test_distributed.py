@@ -83,7 +83,7 @@ def test_we_add_no_collective_even_where_only_rank_0_has_the_callbacks():
     python("""
 import os, torch
 from cofcallbacks import CofEnergy, CofMem, CofTimer
-from cofcallbacks.probes.torch_private import flight_records
+from cofcallbacks.recording.flight_recorder import flight_records
 from support.planted import train
 
 def collectives(callbacks):
@@ -142,7 +142,7 @@ def test_a_collective_that_never_retires_holds_up_no_other(monkeypatch):
     from support.records import Loop
 
     from cofcallbacks import CofComm
-    from cofcallbacks.probes import torch_private
+    from cofcallbacks.probes import comm, torch_private
 
     ring, ids = deque(maxlen=100), count()
 
@@ -154,7 +154,7 @@ def test_a_collective_that_never_retires_holds_up_no_other(monkeypatch):
 
     monkeypatch.setenv("TORCH_NCCL_TRACE_BUFFER_SIZE", "100")
     monkeypatch.setattr("torch.distributed.is_initialized", lambda: True)
-    monkeypatch.setattr(torch_private, "flight_records", lambda: {"nccl": [dict(record) for record in ring]})
+    monkeypatch.setattr(comm, "flight_records", lambda: {"nccl": [dict(record) for record in ring]})
     monkeypatch.setattr(torch_private, "group_size", lambda name: 2)
     listed = Loop(CofComm(durations=False)).steps(1000, backward=all_reduce).finish().table("collectives")
     assert (listed["step"].tolist(), set(listed["phase"])) == (list(range(1, 1001)), {"backward"})

@@ -18,6 +18,7 @@ from cofcallbacks.adapters.lightning import private as lightning_private
 from cofcallbacks.adapters.lightning.actions import Actions
 from cofcallbacks.probes import torch_private
 from cofcallbacks.recording import rendezvous
+from cofcallbacks.recording.flight_recorder import flight_records
 
 pytestmark = pytest.mark.trainer
 
@@ -106,7 +107,7 @@ def test_the_flight_recorder_and_the_groups_store():
     dist.init_process_group("gloo", store=store, rank=0, world_size=1)
     try:
         dist.all_reduce(torch.ones(3))
-        last = torch_private.flight_records()["_dump_fr_trace"][-1]
+        last = flight_records()["_dump_fr_trace"][-1]
         assert (last["profiling_name"], last["input_sizes"], last["input_dtypes"]) == (
             "gloo:all_reduce",
             [[3]],

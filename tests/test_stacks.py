@@ -172,6 +172,7 @@ def test_under_yama_py_spys_parent_gets_leave_for_as_long_as_we_record(monkeypat
     named = []
     Path("scope").write_text("1\n")
     monkeypatch.setattr(leave, "_SCOPE", Path("scope"))
+    monkeypatch.setattr(leave, "_is_needed", leave._is_needed.__wrapped__)
     monkeypatch.setattr(leave, "_name", named.append)
     loop = Loop(CofStacks())
     assert "spawner_main.py" in psutil.Process(named[0]).cmdline()[-2]

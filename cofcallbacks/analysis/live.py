@@ -8,13 +8,14 @@ from typing import NamedTuple
 from cofcallbacks.analysis.summary_types import Live, Progress, RankNow
 from cofcallbacks.devices.process import state_of
 from cofcallbacks.schema import STATUSES
+from cofcallbacks.schema.live import SILENT, STOPPED
 from cofcallbacks.store import silence
 from cofcallbacks.store.reader import Segment
 from cofcallbacks.store.waits import Standing, is_stuck
 
 RUNNING, STUCK, DEAD = "running", "stuck", "dead"
-# Of a rank only. A silent one is there, but none of its threads runs. One that waits is held up by another's work.
-SILENT, STOPPED, WAITING, ENDED = "silent", "stopped", "waiting", "ended"
+# Of a rank only, which may also be silent or stopped. One that waits is held up by another's work.
+WAITING, ENDED = "waiting", "ended"
 
 
 class Liveness(NamedTuple):
@@ -41,7 +42,7 @@ def _states(segment: Segment, silent_s: dict[int, float]) -> tuple[dict[int, str
         status = segment.statuses[rank]
         seen[rank] = status.beat and state_of(status.beat.process)
         is_there = seen[rank] is not None and not is_a_copy
-        if seen[rank] == "gone" or (not is_there and time_s > silence.DEAD_AFTER_S + silent_from_s):
+        if seen[rank] == "gone" or (not is_there and time_s > silence.dead_from_s(segment)):
             states[rank] = DEAD
         elif status.beat:
             standings[rank] = Standing(status.step, status.beat, time_s, time_s > silent_from_s)

@@ -33,6 +33,7 @@ class CofTimer(CofCallback):
         count_tokens: The same for its tokens, without padding.
         flops_per_step: One rank's FLOPs in a step, for MFU. `"count"` runs torch's FLOP counter over the first step.
         peak_flops: The device's dense peak in FLOP/s, where it is not in our table.
+        stuck_after_s: After how long without progress a rank is stuck, in place of 30 s.
         device: Another clock or a simulated GPU, for tests.
     """
 
@@ -43,6 +44,7 @@ class CofTimer(CofCallback):
         count_tokens: Callable[[Any], Any] | None = None,
         flops_per_step: float | Literal["count"] | None = None,
         peak_flops: float | None = None,
+        stuck_after_s: float | None = None,
         device: Device | None = None,
     ) -> None:
         super().__init__(device)
@@ -51,7 +53,9 @@ class CofTimer(CofCallback):
         is_right = flops_per_step in (None, "count") or _is_number(flops_per_step, 1)
         check("flops_per_step", flops_per_step, 'a positive number or "count"', is_right)
         check("peak_flops", peak_flops, "FLOP/s, such as 989e12", peak_flops is None or _is_number(peak_flops, 1e6))
-        self._counts = (count_samples, count_tokens)
+        is_right = stuck_after_s is None or (_is_number(stuck_after_s, 0) and stuck_after_s > 0)
+        check("stuck_after_s", stuck_after_s, "a positive number of seconds", is_right)
+        self._options = (count_samples, count_tokens, stuck_after_s)
         self._flops = (flops_per_step, peak_flops)
 
     def probes(self) -> list[Probe]:
@@ -63,7 +67,7 @@ class CofTimer(CofCallback):
         from cofcallbacks.probes.time import TimeProbe
 
         causes = [HostProbe(), SettingsProbe(), RecompileProbe(), AgeingProbe()]
-        return [TimeProbe(*self._counts), FlopsProbe(*self._flops), *causes]
+        return [TimeProbe(*self._options), FlopsProbe(*self._flops), *causes]
 
 
 class CofMem(CofCallback):

@@ -37,6 +37,9 @@ class Events(Protocol):
     def capturing(self) -> bool:
         """Whether a graph is being captured, during which events may be neither recorded nor queried."""
 
+    def admit_thread(self) -> None:
+        """From now on, the calling thread's queries do no harm to a graph that another is capturing."""
+
 
 class PeakOwner:
     """The first recording owns the peak of memory that it finds. A later one must pass it."""

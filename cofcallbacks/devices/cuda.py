@@ -1,5 +1,6 @@
 """CUDA devices: their events, their allocator and their sensors. Nothing here waits for a device."""
 
+import ctypes
 import os
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 KIND = "cuda"
 _AMPERE = 8
+_CAPTURE_RELAXED = 2
 _HISTORY_ENTRIES_MOST = 100_000
 
 
@@ -79,6 +81,12 @@ class CudaEvents:
             self._stream, self._stream_id = self._api.current_stream(self._index), stream_id
         event.record(self._stream)
         return is_same
+
+    def admit_thread(self) -> None:
+        # As NCCL's watchdog does. torch has no Python name for it.
+        driver = self._api if self._api is not _REAL else ctypes.CDLL("libcuda.so.1")
+        if code := cast(Any, driver).cuThreadExchangeStreamCaptureMode(ctypes.byref(ctypes.c_int(_CAPTURE_RELAXED))):
+            raise Unavailable(f"the driver refused a thread's capture mode, with error {code}")
 
 
 class CudaMemory:

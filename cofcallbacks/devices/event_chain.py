@@ -10,9 +10,9 @@ Tag = TypeVar("Tag")
 
 
 class EventChain(Generic[Tag]):
-    """An event may end the stretch that the one before it began. Use it on one thread only.
+    """An event may end the stretch that the one before it began. One thread marks.
 
-    A query from another thread can break a graph capture on this one.
+    Another may read only after `admit_thread`, or its query could break a graph capture on the first.
     """
 
     def __init__(self, events: Events, most: float, across_streams: bool = False) -> None:
@@ -29,6 +29,13 @@ class EventChain(Generic[Tag]):
     @property
     def is_full(self) -> bool:
         return not self._free and self._made >= self._most
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._unread
+
+    def unread_tags(self) -> list[Tag]:
+        return [tag for _, tag, _ in list(self._unread)]
 
     def mark(self, tag: Tag, ends_stretch: bool) -> bool:
         """Says whether `read` will give a time for the stretch."""

@@ -1,6 +1,7 @@
 """Names a process so that another, on the same machine, can see whether it is still there."""
 
 import contextlib
+import functools
 import os
 import platform
 from pathlib import Path
@@ -27,8 +28,17 @@ def _fields(pid: int) -> list[str]:
 
 
 def this_process() -> Process:
-    fields = _fields(pid := os.getpid())
+    return _named(os.getpid())
+
+
+@functools.cache
+def _named(pid: int) -> Process:
+    fields = _fields(pid)
     return Process(platform.node(), pid, _machine(), int(fields[_START_TICKS]) if fields else None)
+
+
+def is_stopped(pid: int) -> bool:
+    return _fields(pid)[:1] in (["T"], ["t"])
 
 
 def state_of(process: Process) -> State | None:
@@ -40,4 +50,4 @@ def state_of(process: Process) -> State | None:
         return "gone" if _fields(1) else None
     if int(fields[_START_TICKS]) != process.start_ticks or fields[_STATE] in "ZX":
         return "gone"
-    return "stopped" if fields[_STATE] in "Tt" else "there"
+    return "stopped" if is_stopped(process.pid) else "there"

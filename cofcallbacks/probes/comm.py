@@ -1,7 +1,6 @@
 """CofComm's part: copies collectives out of torch's Flight Recorder before its ring overwrites them."""
 
 import bisect
-import math
 import os
 import time
 from typing import Any
@@ -10,10 +9,11 @@ import torch.distributed as dist
 
 from cofcallbacks.errors import Unavailable
 from cofcallbacks.probes import torch_private
+from cofcallbacks.recording.flight_recorder import flight_records, payload_of
 from cofcallbacks.recording.probe import Probe
 from cofcallbacks.schema.facts import CommFacts
 from cofcallbacks.schema.tables import CollectiveRow
-from cofcallbacks.traces.collectives import bus_share, op_name, payload
+from cofcallbacks.traces.collectives import bus_share, op_name
 
 # A dump costs 30 ms however little is new, so the ring may fill to a third before the next.
 _RING_SHARE_PER_DUMP = 1 / 3
@@ -51,7 +51,7 @@ class CommProbe(Probe):
             raise Unavailable("the run has no process group, and so no collectives")
         if not _ring_size():
             raise Unavailable("torch's Flight Recorder is switched off; set TORCH_FR_BUFFER_SIZE=2000")
-        for ring, records in torch_private.flight_records().items():
+        for ring, records in flight_records().items():
             self._next_ids[ring] = records[-1]["record_id"] + 1 if records else 0
         at = self.context.at
         self._marks = [(0, at.step_number, at.phase)]
@@ -78,7 +78,7 @@ class CommProbe(Probe):
         before, dumped_ns = self._seen + self._overflowed, time.time_ns()
         sizes: dict[str, int | None] = {}
         earlier, self._held = self._held, {}
-        for ring, records in torch_private.flight_records().items():
+        for ring, records in flight_records().items():
             for record in records:
                 key = (ring, record["record_id"])
                 if key in earlier:
@@ -106,16 +106,15 @@ class CommProbe(Probe):
         group, op = record["process_group"][0], op_name(record["profiling_name"])
         if group not in sizes:
             sizes[group] = torch_private.group_size(group)
-        inputs = [payload(t, math.prod(s)) for t, s in zip(record["input_dtypes"], record["input_sizes"], strict=False)]
-        counts = [count for _, count in inputs if count is not None]
+        dtype, size_bytes = payload_of(record)
         return CollectiveRow(
             step=step,
             start_s=record["time_created_ns"] / 1e9,
             phase=phase,
             op=op,
-            dtype=inputs[0][0] if inputs else None,
+            dtype=dtype,
             group=group,
-            bytes=sum(counts) if len(counts) == len(inputs) else None,
+            bytes=size_bytes,
             group_size=sizes[group],
             bus_share=bus_share(op, sizes[group]),
             duration_s=_duration_s(record),

@@ -8,6 +8,7 @@ from statistics import fmean
 from cofcallbacks.counting.batches import CountFunction
 from cofcallbacks.patching import Patches
 from cofcallbacks.probes import torch_private
+from cofcallbacks.recording.job import Job
 from cofcallbacks.recording.probe import Probe
 from cofcallbacks.recording.scalars import Scalars, Window
 
@@ -19,11 +20,20 @@ class TimeProbe(Probe):
     name = "time"
     wake_step: float = 0
 
-    def __init__(self, count_samples: CountFunction | None, count_tokens: CountFunction | None) -> None:
+    def __init__(
+        self,
+        count_samples: CountFunction | None,
+        count_tokens: CountFunction | None,
+        stuck_after_s: float | None = None,
+    ) -> None:
+        self._stuck_after_s = stuck_after_s
         self._count_samples = count_samples
         self._count_tokens = count_tokens
         self._gc_started_s = 0.0
         self._patches = Patches()
+
+    def prepare(self, job: Job) -> None:
+        job.stuck_after_s = self._stuck_after_s
 
     def start(self) -> None:
         self.context.counter.count_samples = self._count_samples
@@ -59,6 +69,8 @@ class TimeProbe(Probe):
                 total = sum(getattr(step, count) for step in counted)
                 # Asking the other ranks would take a collective, so rank 0 stands for each of them.
                 scalars[f"cof_speed/{count}_per_s"] = total * self.context.job.data_ranks / duration_s
+        if window.steps and (eta_s := self.context.pacer.read().eta_s) is not None:
+            scalars["cof_speed/eta_s"] = eta_s
         return scalars
 
     def _on_gc(self, stage: str, info: dict[str, int]) -> None:

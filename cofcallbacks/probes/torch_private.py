@@ -1,7 +1,6 @@
 """The private parts of torch that the probes need. tests/test_private_apis.py fails when one moves."""
 
 import contextlib
-import pickle
 import sys
 from collections.abc import Callable
 from types import CodeType
@@ -64,12 +63,6 @@ def before_any_profiler(make_way: Callable[[], None]) -> Callable[[], None]:
 
     profile._prepare_trace = prepare_trace
     return lambda: setattr(profile, "_prepare_trace", prepare)
-
-
-def flight_records() -> dict[str, list[dict[str, Any]]]:
-    """The Flight Recorder's rings: NCCL keeps one of its own. Stack traces are left out, as they take seconds."""
-    dumps = {name: getattr(torch._C._distributed_c10d, name, None) for name in ("_dump_fr_trace", "_dump_nccl_trace")}
-    return {name: pickle.loads(dump(True, False, False)).get("entries", []) for name, dump in dumps.items() if dump}
 
 
 def group_size(name: str) -> int | None:

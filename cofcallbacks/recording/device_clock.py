@@ -1,5 +1,6 @@
 """The device's side of the time line: one pooled event at each boundary, read once it is done."""
 
+import threading
 import time
 from collections.abc import Callable
 
@@ -17,7 +18,9 @@ _FAILED_DEVICE_WAIT_S = 1.0
 class DeviceClock:
     def __init__(self, events: Events, now_s: Callable[[], float], deliver: Callable[[Entry], None]) -> None:
         self._now_s = now_s
-        self._deliver = deliver
+        self._deliver, self._admit_thread = deliver, events.admit_thread
+        # The watchdog reads while the training thread is stuck, which may go on at any moment.
+        self._reading = threading.RLock()
         # The entry and phase that an event ends, and the host's time. No entry: it only begins a stretch.
         self._chain: EventChain[tuple[Entry | None, str, float]] = EventChain(events, EVENTS_MOST)
         self._previous_host_s = 0.0
@@ -37,17 +40,28 @@ class DeviceClock:
             entry.lost = True
 
     def close(self, entry: Entry) -> None:
-        if not entry.unread_events:
-            self._deliver(entry)
-        self.read()
+        with self._reading:
+            entry.closed = True
+            if not entry.unread_events:
+                self._deliver(entry)
+            self.read()
 
     def read(self) -> None:
-        self._read_due_s = self._now_s() + _READ_INTERVAL_S
-        for (entry, phase, host_s), device_s in self._chain.read():
-            if entry is not None and device_s is not None:
-                self._add(entry, phase, device_s, host_s)
-                self._event_done(entry)
-            self._previous_host_s = host_s
+        with self._reading:
+            self._read_due_s = self._now_s() + _READ_INTERVAL_S
+            for (entry, phase, host_s), device_s in self._chain.read():
+                if entry is not None and device_s is not None:
+                    self._add(entry, phase, device_s, host_s)
+                    self._event_done(entry)
+                self._previous_host_s = host_s
+
+    def read_from_aside(self) -> None:
+        if not self._chain.is_empty:
+            self._admit_thread()
+            self.read()
+
+    def unread_entries(self) -> list[Entry | None]:
+        return [entry for entry, _, _ in self._chain.unread_tags()]
 
     def wait(self, healthy: bool) -> None:
         """The one wait, when the trainer ends. After an error the device may never answer, so that wait is short."""
@@ -61,10 +75,11 @@ class DeviceClock:
         self.read()
 
     def drop_unread(self) -> None:
-        for entry, _, _ in self._chain.abandon():
-            if entry is not None:
-                entry.lost = True
-                self._event_done(entry)
+        with self._reading:
+            for entry, _, _ in self._chain.abandon():
+                if entry is not None:
+                    entry.lost = True
+                    self._event_done(entry)
 
     def _add(self, entry: Entry, phase: str, device_s: float, host_s: float) -> None:
         if entry.device_s is None or entry.lag_s is None:

@@ -31,6 +31,8 @@ class Entry:
     padded_tokens: int | None = 0
     elements: int = 0  # Of each batch's largest tensor. Without tokens, that tells a long batch from a stall.
     counts_on_device: list[Counts] | None = None
+    # What was passed to backward, in the steps in which we looked.
+    losses: tuple[float, ...] = ()
     # What the script itself counted, by column. It takes the place of what the batches showed.
     given: tuple[tuple[str, SupportsInt | None], ...] = ()
     notes: dict[str, Cell] = field(default_factory=dict)  # Further columns of its row.
@@ -50,6 +52,11 @@ class Entry:
     @property
     def duration_s(self) -> float:
         return sum((self.device_s or self.host_s).values())
+
+    @property
+    def loss(self) -> float | None:
+        """None for a step with several for one batch, as in a GAN or under LBFGS. Their sum is nobody's loss."""
+        return sum(self.losses) if self.losses and len(self.losses) == self.micro_batches else None
 
     def owner(self, phase: str) -> str:
         """The phase under which the record has this entry's time in `phase`."""
@@ -90,7 +97,7 @@ class Entry:
             if times_s is not None and more_s:
                 times_s |= {phase: times_s.get(phase, 0.0) + time_s for phase, time_s in more_s.items()}
         self.count(earlier.samples, earlier.tokens, earlier.padded_tokens)
-        self.elements += earlier.elements
+        self.elements, self.losses = self.elements + earlier.elements, earlier.losses + self.losses
         self.micro_batches, self.counts_on_device = earlier.micro_batches, earlier.counts_on_device
         self.given, self.on_settled = earlier.given + self.given, earlier.on_settled + self.on_settled
         self.notes, self.own_s = earlier.notes | self.notes, earlier.own_s + self.own_s
@@ -114,6 +121,8 @@ class Entry:
                     row[f"{clock}{phase}_s"] = round(time_s, 7)
         if self.lag_s:
             row |= {f"lag_{phase}_s": round(self.lag_s[phase], 6) for phase in LAG_PHASES if phase in self.lag_s}
+        if (loss := self.loss) is not None:
+            row["loss"] = loss
         if self.own_s > _OWN_NOTED_FROM_S:
             row["own_s"] = round(self.own_s, 6)
         return row | self.notes

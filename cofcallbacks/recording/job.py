@@ -9,6 +9,21 @@ from cofcallbacks.counting.batches import BatchCounter
 from cofcallbacks.counting.formula import ModelFlops
 from cofcallbacks.devices.base import Device
 from cofcallbacks.recording.scalars import Sink
+from cofcallbacks.sampling.frame import Stack
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What the trainer means to do, as far as it says."""
+
+    total_steps: int | None = None
+    # `total_steps` holds only while no step takes more.
+    batches_a_step: int | None = None
+    # A validation comes every so many steps, and is as much work as so many training batches.
+    validation_steps: float | None = None
+    validation_batches: float = 0.0
+    # When a time limit ends the training, by the device's `now_s`.
+    until_s: float | None = None
 
 
 @dataclass
@@ -45,6 +60,12 @@ class Job:
     settings: Mapping[str, object] = field(default_factory=dict)
     # All that the user has configured. It is never stored, and only tells which values an error must not quote.
     named_values: Callable[[], dict[str, object]] = dict
+    plan: Plan = Plan()
+    stuck_after_s: float | None = None
+    # Of the training thread's stack. A loop does not announce its end, nor does a Trainer that raised.
+    is_training: Callable[[Stack], bool] = lambda stack: True
+    # Their packages are the user's code even where they are installed.
+    own_modules: Sequence[str] = ()
 
     def let_go(self) -> None:
         """A finished recording may be kept for the next call, and must keep no model alive meanwhile."""

@@ -1,12 +1,16 @@
-"""Notes the steps whose loss is no longer finite, without a wait for the device."""
+"""Notes each step's loss without a wait for the device, and says so once it is no longer finite."""
 
 import math
 
 from torch import Tensor
 
 from cofcallbacks.devices.base import Device
+from cofcallbacks.errors import log
 from cofcallbacks.recording.entry import Entry
 from cofcallbacks.schema import LOSS_CHECK_STEPS
+
+# Half precision overflows now and then, and the run recovers.
+_LOOKS_IN_A_ROW = 3
 
 
 def check_loss(loss: object, step: Entry, device: Device) -> None:
@@ -20,5 +24,23 @@ def check_loss(loss: object, step: Entry, device: Device) -> None:
 
 
 def _note(step: Entry, loss: Tensor) -> None:
-    if not math.isfinite(loss.item()):
+    value = loss.item()
+    step.losses += (value,)
+    if not math.isfinite(value):
         step.notes["non_finite"] = True
+
+
+class Divergence:
+    def __init__(self) -> None:
+        self._since_step = self._looks = 0
+        self._has_spoken = False
+
+    def add(self, step: Entry) -> None:
+        """One whose loss was looked at."""
+        if "non_finite" not in step.notes:
+            self._looks = 0
+            return
+        self._since_step, self._looks = self._since_step if self._looks else step.step, self._looks + 1
+        if self._looks == _LOOKS_IN_A_ROW and not self._has_spoken:
+            self._has_spoken = True
+            log.warning("cofcallbacks: the loss has not been finite since step %d. Training goes on.", self._since_step)

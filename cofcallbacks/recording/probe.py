@@ -12,6 +12,7 @@ if TYPE_CHECKING:  # Most of them load torch, which naming a callback must not.
     from cofcallbacks.recording.budget import OwnCost
     from cofcallbacks.recording.entry import Entry
     from cofcallbacks.recording.job import Job
+    from cofcallbacks.recording.pace import Pacer
     from cofcallbacks.recording.scalars import Scalars, Window
     from cofcallbacks.schema.facts import Facts
     from cofcallbacks.schema.tables import Row
@@ -59,6 +60,7 @@ class Context:
     out: Output
     cost: OwnCost
     counter: BatchCounter
+    pacer: Pacer
     # False where a loop of evaluations goes on in the same segment.
     is_first_call: bool
     # The names of the probes that started with this one.

@@ -38,6 +38,8 @@ class RankRecord:
         self.progress: Callable[[RankStatus], RankStatus] = structs.replace
         self.writer = RecordWriter(Rendezvous(job).locate, lambda: self.progress(self.status), job.ranks)
         self.was_opened = False
+        # How often the rank has been overdue.
+        self.waits = 0
         self.add_settings(job.settings)
 
     @property

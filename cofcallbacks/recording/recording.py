@@ -21,14 +21,17 @@ from cofcallbacks.recording.entry import Entry
 from cofcallbacks.recording.failure import failure_of, status_of
 from cofcallbacks.recording.hook_times import HookTimes
 from cofcallbacks.recording.job import Job
-from cofcallbacks.recording.loss import check_loss
+from cofcallbacks.recording.loss import Divergence, check_loss
+from cofcallbacks.recording.pace import Pacer
 from cofcallbacks.recording.probe import Context, Probe
 from cofcallbacks.recording.probe_set import ProbeSet
 from cofcallbacks.recording.rank_record import RankRecord
 from cofcallbacks.recording.scalars import Window
 from cofcallbacks.recording.timeline import Hold, Timeline
+from cofcallbacks.recording.vigil import Vigil
+from cofcallbacks.recording.watchdog import Watchdog
 from cofcallbacks.schema import GENERATION, OTHER, PHASES, REWARD, STARTUP, STEP_PHASES
-from cofcallbacks.schema.status import COUNTING, DEVICE_CLOCK, RECORD, RECORDING, Failure, RankStatus, Status
+from cofcallbacks.schema.status import COUNTING, DEVICE_CLOCK, HANGS, RECORD, RECORDING, Failure, RankStatus, Status
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -81,16 +84,19 @@ class Recording:
         before_s = previous.timeline.elapsed_s if previous else 0.0
         self.timeline: Timeline = Timeline(job.device, self._take, first, earlier_s, before_s)
         self.hooks = HookTimes(self.timeline, self.record)
+        self.pacer, self._divergence = Pacer(job, self.timeline), Divergence()
+        self.vigil = Vigil(job, self.timeline, self.record, self.pacer)
         self.cost.timeline, self.record.progress = self.timeline, self._progress
         self.record.status.status = "unfinished"
         self.record.status.calls += 1
         self.record.status.launch_s += earlier_s if first == STARTUP else 0.0
         with self.cost.timed():
-            parts = (job, self.timeline, self.record, self.cost, self.counter)
+            parts = (job, self.timeline, self.record, self.cost, self.counter, self.pacer)
             self.probes.start(self.timeline, Context(*parts, self.is_first_call, self.probes.names))
             if not is_tentative:
                 self.open()
         under_way.append(self)
+        _watchdog.start()
 
     def open(self) -> None:
         if self._is_open:
@@ -111,6 +117,19 @@ class Recording:
             under_way.remove(self)
         self.patches.undo()
         self.probes.release()
+        if self._is_open:  # The watchdog has just found it stuck.
+            self._close_record("completed", None)
+
+    def look(self, paused_s: float, is_innermost: bool) -> None:
+        """On the watchdog's thread."""
+        if not self.active or HANGS in self.record.status.unmeasured:
+            return
+        try:
+            if self.vigil.look(paused_s, is_innermost) and self.active:
+                self.open()
+                self.timeline.read_from_aside()
+        except Exception as error:
+            self.record.note_failure(HANGS, "the watch for hangs", error)
 
     def guard(self, call: Callable[Arguments, object], /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
         """Run code of ours in the user's training. A fault in it ends the recording, and the training goes on."""
@@ -131,6 +150,7 @@ class Recording:
 
     def begin_training(self, steps_done: int) -> None:
         self.timeline.steps_done, self.record.status.trained = steps_done, True
+        self.pacer.start_step = steps_done
 
     @contextmanager
     def phase(self, name: str, is_users: bool = False) -> Iterator[None]:
@@ -192,7 +212,7 @@ class Recording:
 
     def loops_ended(self) -> None:
         if not self._loops_ended:
-            self._loops_ended = True
+            self._loops_ended = self.vigil.have_loops_ended = True
             with self.cost.timed():
                 self.probes.each(lambda probe: probe.loops_ended())
 
@@ -223,6 +243,7 @@ class Recording:
             give_up("closing the record", own_error)
 
     def _stop_measuring(self, status: Status, error: BaseException | None, abandoned: bool) -> None:
+        self.vigil.end(is_well=status == "completed")
         if status == "completed":
             self.loops_ended()
         try:
@@ -264,6 +285,7 @@ class Recording:
         status.step, status.phase = timeline.step_number, timeline.phase
         status.elapsed_s, status.own_cost_s = timeline.elapsed_s + running_s, self.cost.total_s
         status.why_uncounted = self.counter.why_uncounted
+        status.beat, status.pace = self.vigil.beat(), self.pacer.read() if status.trained else None
         return status
 
     def _take(self, entry: Entry) -> None:
@@ -275,10 +297,17 @@ class Recording:
             for row in entry.span_rows(epoch_offset_s, self._has_device):
                 self.record.add_row(row)
             self.curves.window.add_span(entry)
+            self.pacer.add_span(entry)
+            if entry.step > self.pacer.start_step:  # A sanity check is no measure of a whole validation.
+                self.vigil.limits.learn(entry)
             return
         if not self._phases.issuperset(entry.host_s):
             self._phases.update(entry.host_s)
             self.record.status.phases = tuple(sorted(self._phases.difference(STEP_PHASES)))
+            self.vigil.limits.learn(entry)
+        self.pacer.add_step(entry)
+        if entry.losses and self.job.rank == 0:
+            self._divergence.add(entry)
         # Made into a row by the writer, many at a time, while the CPU's caches are warm. That earns 14 µs a step.
         self.record.writer.add("steps", partial(entry.step_row, epoch_offset_s, self._has_device))
         if window := self.curves.add_step(entry):
@@ -288,6 +317,7 @@ class Recording:
 
 # For the tools placed by hand. Innermost last: a callback may run a trainer of its own.
 under_way: list[Recording] = []
+_watchdog = Watchdog(under_way)
 
 # A loader's forked worker has no writer thread, so its rows would only pile up.
 os.register_at_fork(after_in_child=under_way.clear)

@@ -83,6 +83,22 @@ class Timeline:
     def epoch_s(self) -> float:
         return round(self.now_s() + self.epoch_offset_s, 6)
 
+    def open_s(self) -> dict[str, float]:
+        """From any thread: by phase, the host's time in the entries that have yet to be delivered, the latest last."""
+        clock, entry, phase = self._clock, self.entry, self.phase
+        entries = (*(clock.unread_entries() if clock else ()), self.held_back, self.step, entry)
+        times_s: dict[str, float] = {}
+        for each in filter(None, dict.fromkeys(entries)):
+            for name, time_s in list(each.host_s.items()):
+                times_s[each.owner(name)] = times_s.get(each.owner(name), 0.0) + time_s
+        times_s[entry.owner(phase)] = times_s.pop(entry.owner(phase), 0.0) + self.now_s() - self.last_s
+        return {name: round(time_s, 6) for name, time_s in times_s.items()}
+
+    def read_from_aside(self) -> None:
+        """From another thread, while the training thread is stuck: deliver what the device has finished."""
+        if clock := self._clock:
+            clock.read_from_aside()
+
     def step_entered(self, phase: str) -> int:
         """For a watcher: the step that the phase about to begin belongs to."""
         begins_a_step = phase == DATA and (self.step is None or self.step.complete)
@@ -320,8 +336,8 @@ class Timeline:
             told(entry, owner)
 
     def _close(self, entry: Entry) -> None:
-        entry.closed = True
         if self._clock:
             self._clock.close(entry)
         else:
+            entry.closed = True
             self._deliver(entry)

@@ -2,14 +2,17 @@
 
 import contextlib
 import ctypes
+import functools
 import os
 from pathlib import Path
+
+from cofcallbacks.sampling.spawner import Spawner
 
 _SCOPE = Path("/proc/sys/kernel/yama/ptrace_scope")
 _PR_SET_PTRACER = 0x59616D61
 
-# The pid that is named, once for each recording under way.
-_readers: list[int] = []
+# Whom this process names, once for each recording under way.
+_readers: list[Spawner] = []
 
 
 def _name(pid: int) -> None:
@@ -17,20 +20,32 @@ def _name(pid: int) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PTRACER, *map(ctypes.c_ulong, (pid, 0, 0, 0)))
 
 
-def give(reader: int) -> bool:
-    """To that process and its descendants. Whether it was needed, and so is to be taken back."""
+@functools.cache
+def _is_needed() -> bool:
     with contextlib.suppress(OSError):  # There is no Yama.
-        if _SCOPE.read_text().strip() == "1":
-            _readers.append(reader)
-            _name(reader)
-            return True
+        return _SCOPE.read_text().strip() == "1"
     return False
+
+
+def give(spawner: Spawner) -> bool:
+    """To it and what it starts. Whether that was needed, and so is to be taken back."""
+    if _is_needed():
+        _readers.append(spawner)
+        _name(spawner.pid)
+    return _is_needed()
 
 
 def take_back() -> None:
     _readers.pop()
-    _name(_readers[-1] if _readers else 0)
+    _name(_readers[-1].pid if _readers else 0)
 
 
-# A loader's forked worker does not inherit it.
-os.register_at_fork(after_in_child=lambda: _name(_readers[-1]) if _readers else None)
+def reader() -> Spawner | None:
+    """Where there is one, no other may read this process's workers."""
+    return _readers[-1] if _readers else None
+
+
+def give_after_fork() -> None:
+    """A loader's worker inherits no leave. Its parent may read it anyway, and now so may the parent's py-spy."""
+    if _is_needed():
+        _name(_readers[-1].pid if _readers else os.getppid())

@@ -103,6 +103,11 @@ class Reader:
             work = TRAINER
         return Reading(stack, own, call, LOOP if line.is_looped and work in (None, MODEL) else work)
 
+    def waits_for_work(self, stack: Stack) -> bool:
+        """Whether its innermost line calls `wait`, as on a collective that was begun with async_op."""
+        calls = lines_of(stack[-1].file).get(stack[-1].line, Line()).calls if stack else ()
+        return ".wait" in calls and self.module(stack[-1].file) != "threading"
+
     def _in_the_line(self, line: Line) -> tuple[str | None, str | None]:
         if self._on_device and (wait := next((call for call in line.calls if call.endswith(_WAITS)), None)):
             return wait, WAIT

@@ -52,14 +52,26 @@ def _is_over_data(loop: ast.AST) -> bool:
     return "self" not in names
 
 
-@functools.lru_cache(maxsize=64)
-def lines_of(file: str) -> dict[int, Line]:
+def _tree(file: str) -> ast.AST:
     """Empty where the source is gone, is huge, or has been edited into something that does not parse."""
     try:
         text = linecache.getlines(file)
-        tree = ast.parse("".join(text if len(text) <= _LINES_MOST else ()))
+        return ast.parse("".join(text if len(text) <= _LINES_MOST else ()))
     except (SyntaxError, ValueError, RecursionError):
-        return {}
+        return ast.Pass()
+
+
+@functools.lru_cache(maxsize=64)
+def loop_around(file: str, line: int) -> range:
+    """The lines of the outermost loop that holds this one. Empty where there is none."""
+    loops = (node for node in ast.walk(_tree(file)) if isinstance(node, ast.For | ast.While))
+    spans = (range(loop.lineno, (loop.end_lineno or loop.lineno) + 1) for loop in loops)
+    return next((lines for lines in spans if line in lines), range(0))
+
+
+@functools.lru_cache(maxsize=64)
+def lines_of(file: str) -> dict[int, Line]:
+    tree = _tree(file)
     imports, calls, matmuls, looped = _imports(tree), defaultdict(list), set(), set()
     pending: list[tuple[ast.AST, bool]] = [(tree, False)]
     for node, in_loop in pending:

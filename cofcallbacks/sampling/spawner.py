@@ -6,6 +6,7 @@ import os
 import socket
 import subprocess
 import sys
+import threading
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -17,12 +18,12 @@ _ANSWER_WAIT_S = 10.0
 
 
 class Spawner:
-    """Made on the training thread, which so reaps the one child that there is. Then one other thread may use it."""
+    """Made on the training thread, which so reaps the one child that there is. Then other threads may use it."""
 
     def __init__(self) -> None:
         self._line, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._line.settimeout(_ANSWER_WAIT_S)
-        self._owner = os.getpid()
+        self._owner, self._turn = os.getpid(), threading.Lock()
         # It gets no variable but what the interpreter may need to load.
         env = {name: value for name, value in os.environ.items() if name == "LD_LIBRARY_PATH"}
         command, silent = [sys.executable, "-I", "-S", str(_PROGRAM), str(os.getpid())], subprocess.DEVNULL
@@ -53,10 +54,11 @@ class Spawner:
         self._line.close()
 
     def _ask(self, request: dict[str, object], files: Sequence[int] = ()) -> int | None:
-        if self.pid:
-            with contextlib.suppress(OSError):  # The answer will say so.
-                socket.send_fds(self._line, [json.dumps(request).encode()], files)
-        return self._answer()
+        with self._turn:
+            if self.pid:
+                with contextlib.suppress(OSError):  # The answer will say so.
+                    socket.send_fds(self._line, [json.dumps(request).encode()], files)
+            return self._answer()
 
     def _answer(self) -> int | None:
         try:

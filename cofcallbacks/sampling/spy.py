@@ -86,11 +86,11 @@ class Spy:
             self._messages.seek(0)
             messages, document = self._messages.read().decode(errors="replace"), self._output.read()
         if self._exit_code > 0 and not document:
-            raise Unavailable(_reason(messages))
+            raise Unavailable(failure_in(messages))
         return Sampled(_threads(document) if self._exit_code == 0 and document else {}, stopped_s - self._started_s)
 
 
-def _reason(messages: str) -> str:
+def failure_in(messages: str) -> str:
     if re.search("permission denied|not permitted", messages, re.IGNORECASE):
         return _DENIED
     return f"py-spy failed: {' '.join(messages.split())[:200]}"

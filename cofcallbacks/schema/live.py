@@ -11,6 +11,8 @@ STUCK_AFTER_VARIABLE = "COF_STUCK_AFTER_S"
 SILENT = "silent"
 # What a thread was doing: waiting for other ranks, for its loader or for its device, or anything else.
 COLLECTIVE, LOADER, DEVICE, OWN_WORK = "collective", "loader", "device", "own_work"
+# Of a worker that has nothing to load, and of a process under SIGSTOP.
+IDLE, STOPPED = "idle", "stopped"
 
 
 class Process(Struct, frozen=True):
@@ -77,8 +79,22 @@ class HangRow(Row):
     line: int | None = None
     function: str | None = None
     call: str | None = None
-    # As in a traceback, without the source. None where it could not be read.
+    # A frame a line, the outermost first.
     stack: str | None = None
+    why_unread: str | None = None
+
+
+class WaitRow(Row):
+    """A rank that was overdue has gone on."""
+
+    table = "waits"
+    wait: int
+    step: int
+    phase: str
+    start_s: float
+    duration_s: float
+    # Otherwise it only waited for a rank that was still at work.
+    was_stuck: bool
 
 
 class LastCollectiveRow(Row):
@@ -91,4 +107,7 @@ class LastCollectiveRow(Row):
     number: int
     op: str
     is_done: bool
+    # Of those still in the Flight Recorder: how many were like it, and how many of these followed the same one.
+    like_it: int
+    like_it_here: int
     bytes: int | None = None

@@ -8,7 +8,7 @@ from cofcallbacks.schema.host import HostRow
 from cofcallbacks.schema.kinds import Columns as Columns
 from cofcallbacks.schema.kinds import Row as Row
 from cofcallbacks.schema.kinds import SqlType as SqlType
-from cofcallbacks.schema.live import HangRow, LastCollectiveRow
+from cofcallbacks.schema.live import HangRow, LastCollectiveRow, WaitRow
 from cofcallbacks.schema.modules import ModuleRow
 
 LAG_PHASES = (DATA, FORWARD, BACKWARD, OPTIMIZER)
@@ -165,7 +165,7 @@ def step_columns(phases: Iterable[str]) -> Columns:
 
 
 _MEASURED = (SpanRow, MemoryRow, EnergyRow, OpRow, KernelRow, ModuleRow, CollectiveRow, HostRow)
-_CODE = (LineRow, StackRow, FrameRow, HookRow, HookCallsRow, RecompileRow, HangRow, LastCollectiveRow)
+_CODE = (LineRow, StackRow, FrameRow, HookRow, HookCallsRow, RecompileRow, HangRow, LastCollectiveRow, WaitRow)
 _LAUNCHERS = (LinkRow, MassifRow, CallgrindRow, CachegrindRow, MemcheckRow)
 # Those that every reader knows. A rank's status declares any other table that it wrote.
 TABLES = {"steps": step_columns(STEP_PHASES)} | {row.table: row.columns() for row in (*_MEASURED, *_CODE, *_LAUNCHERS)}

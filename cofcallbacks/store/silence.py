@@ -9,8 +9,7 @@ from cofcallbacks.schema.status import RECORDING
 from cofcallbacks.store import paths
 from cofcallbacks.store.reader import Segment
 
-# Where no process can be looked at, a rank that has been silent for this long is dead.
-DEAD_AFTER_S = 30.0
+_DEAD_AFTER_S = 30.0
 _FORMAT_1_FLUSH_INTERVAL_S = 0.5
 _SILENT_FLUSHES = 6
 _CLOCKS_AGREE_S = 1.0
@@ -29,6 +28,11 @@ def flush_interval_s(segment: Segment) -> float:
 
 def silent_from_s(segment: Segment) -> float:
     return _SILENT_FLUSHES * flush_interval_s(segment)
+
+
+def dead_from_s(segment: Segment) -> float:
+    """Where its process cannot be looked at, a rank that has been silent for this long is dead."""
+    return _DEAD_AFTER_S + flush_interval_s(segment)
 
 
 def last_seen_s(segment: Segment) -> dict[int, float]:
@@ -107,5 +111,5 @@ def silence_s(segment: Segment) -> dict[int, float]:
         return {}
     age_s = _age_s(segment)
     if age_s < -_CLOCKS_AGREE_S:  # From the future, and no newer one came.
-        age_s = DEAD_AFTER_S + silent_from_s(segment)
+        age_s = dead_from_s(segment) + _LISTEN_S
     return {rank: max(0.0, age_s) + older_s for rank, older_s in behind_s(segment).items()}

@@ -86,6 +86,8 @@ class RecordWriter:
         self.place: Place | None = None
         self.failure: str | None = None
         self.manifest: Manifest | None = None
+        # Of the rank's folder.
+        self.inode: int | None = None
         self._locate, self._status = locate, status
         self._thread: threading.Thread | None = None
         self._interval_s = _FLUSH_INTERVAL_S * max(1, ranks / _RANKS_AT_FULL_RATE)
@@ -222,6 +224,9 @@ class RecordWriter:
         if self.place is None or self._has_folders:
             return
         self.place.part.mkdir(parents=True, exist_ok=True)
+        self.inode = self.place.part.stat().st_ino
+        if self.place.rank == 0:  # So that a reader soon hears of any job that is alive.
+            self._interval_s = _FLUSH_INTERVAL_S
         if self.manifest:
             _write_whole(self.place.part.parent / paths.MANIFEST, self.manifest)
         self._has_folders = True

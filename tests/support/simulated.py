@@ -92,7 +92,7 @@ class Gpu:
             card.clock = self.clock
         self.streams = [Stream(self)]
         self.current = self.streams[0]
-        self.thread = threading.get_ident()
+        self.thread, self.relaxed = threading.get_ident(), set()
         self.drift, self.backend = 1.0, "native"
         self.events_made = self.waits = self.resets = self.retries = 0
         self.allocated = self.peak = self.reserved = 0
@@ -115,6 +115,8 @@ class Gpu:
         self.peak, self.reserved = max(self.peak, self.allocated), max(self.reserved, self.allocated)
 
     def check_use(self):
+        if threading.get_ident() in self.relaxed:
+            return
         assert threading.get_ident() == self.thread, "an event was touched from another thread"
         assert not self.capturing, "an event was touched during a graph capture"
 
@@ -122,6 +124,11 @@ class Gpu:
         if self.backend != "native":
             raise RuntimeError(f"{self.backend} does not yet support recordHistory")
         self.history.append(options)
+
+    def cuThreadExchangeStreamCaptureMode(self, mode):
+        if mode._obj.value == 2:
+            self.relaxed.add(threading.get_ident())
+        return 0
 
     def Event(self, enable_timing=False):
         return Event(self, enable_timing)

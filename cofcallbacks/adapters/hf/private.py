@@ -10,6 +10,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from cofcallbacks.errors import Unavailable
+from cofcallbacks.sampling.frame import Stack
 
 SAVE_CHECKPOINT = "_save_checkpoint"
 # An error that leaves one of these ends the training. The first holds a whole epoch, and is new in transformers 5.3.
@@ -44,6 +45,11 @@ def calling_trainer() -> Any:
 
 def is_training(trainer: object) -> bool:
     return any(frame.f_code.co_name == "train" and frame.f_locals["self"] is trainer for frame in _trainer_frames())
+
+
+def is_within_a_call(stack: Stack) -> bool:
+    """Of another thread, whose frames cannot be asked for their Trainer."""
+    return any(frame.function in _ENTRIES and "trainer" in frame.file for frame in stack)
 
 
 def runs_the_usual_loop(trainer: object) -> bool:

@@ -18,6 +18,7 @@ from cofcallbacks.adapters.lightning.actions import Actions
 from cofcallbacks.adapters.lightning.by_name import hook_of, time_loggers
 from cofcallbacks.adapters.lightning.job import training_settings
 from cofcallbacks.adapters.lightning.parts import Parts
+from cofcallbacks.adapters.lightning.plan import plan_of
 from cofcallbacks.adapters.lightning.work import training_loaders
 from cofcallbacks.counting.batches import Counted
 from cofcallbacks.devices.choice import gpus_of
@@ -91,6 +92,7 @@ class LightningAdapter:
             private.batches_done(trainer) if self._every_batch_is_a_step else trainer.global_step
         )
         self.recording.record.add_settings(training_settings(trainer))
+        self.recording.job.plan = plan_of(trainer, self._every_batch_is_a_step, timeline.now_s())
         self.recording.job.device.include(gpus_of(trainer.lightning_module))
         self._engine = trainer.strategy.model if is_engine(trainer.strategy.model) else None
         follow_generation(self.recording, self.recording.patches)

@@ -75,6 +75,7 @@ def describe_job(trainer: Any, stage: str) -> Job:
         model_flops=lambda: lightning_work.model_flops(trainer),
         counter=lambda device: lightning_work.counter(trainer, device),
         axis=axis,
+        own_modules=[type(module).__module__],
         named_values=lambda: {"module": module.hparams, "data": getattr(trainer.datamodule, "hparams", {})},
         settings={
             "model": type(module).__name__,

@@ -48,6 +48,8 @@ class LoopAdapter:
         # The model whose call has just ended, in a pass that no loader feeds.
         self._unfed_call: Role | None = None
         self._updated_in_backward: object = None
+        # What a gradient scaler was given, until the backward pass.
+        self.unscaled_loss: object = None
 
     def call(self, module: Module, args: tuple[object, ...], kwargs: Mapping[str, object]) -> End | None:
         if (role := self._models.role_of(module)) is None or (model := role.model()) is None:
@@ -109,6 +111,7 @@ class LoopAdapter:
 
     def backward(self, trains: bool, loss: object) -> End | None:
         steps, self._unfed_call = self.steps, None
+        loss, self.unscaled_loss = loss if self.unscaled_loss is None else self.unscaled_loss, None
         if self._validation.has_gradients:
             return self._cut
         steps.has_worked = True

@@ -17,11 +17,13 @@ from torch.utils.data import get_worker_info
 from cofcallbacks.adapters.loop import job as loop_job
 from cofcallbacks.adapters.loop import private
 from cofcallbacks.adapters.loop.adapter import LoopAdapter
+from cofcallbacks.adapters.loop.extent import Extent
 from cofcallbacks.adapters.loop.feeds import Feed, Feeds
 from cofcallbacks.adapters.loop.hooks import End
 from cofcallbacks.adapters.loop.models import Models
 from cofcallbacks.adapters.loop.targets import Event
 from cofcallbacks.counting.tensors import tensors_in
+from cofcallbacks.recording.job import Plan
 from cofcallbacks.recording.recording import Recording
 from cofcallbacks.recording.start import Source, probes_of
 from cofcallbacks.schema import SPAN_PHASES
@@ -49,6 +51,7 @@ class Listener:
         self._place: tuple[torch.device, tuple[int, int]] | None = None
         self._tentative_until_s = 0.0
         self.is_training = False
+        self._extent = Extent(is_marked=not settings.get("automatic"))
 
     def start(self, model: Module | None, anew: bool = False) -> None:
         """Also again, where the model's device or the ranks are not those of a recording that has not trained."""
@@ -60,7 +63,9 @@ class Listener:
         self._started_s = self._started_s or now_s
         self._tentative_until_s = now_s + _TENTATIVE_S
         job = loop_job.describe_job(place[0], self._folder, self._writer, self.models)
-        job.settings = self._settings
+        total_steps = self._settings.get("total_steps")
+        job.settings, job.plan = self._settings, Plan(total_steps if isinstance(total_steps, int) else None)
+        job.is_training = self._extent.holds
         probes = probes_of(self._sources(), job)
         recording = Recording(job, probes, earlier_s=now_s - self._started_s, is_tentative=True)
         adapter = LoopAdapter(recording, self._feeds, self.models)
@@ -112,6 +117,8 @@ class Listener:
                 return adapter.backward(True, args[1] if len(args) > 1 else kwargs.get("loss"))
             case "update":
                 adapter.update(args[0], _has_closure(args, kwargs))
+            case "scale":
+                adapter.unscaled_loss = args[1] if len(args) > 1 else kwargs.get("outputs")
             case "clip":
                 return adapter.clip()
             case "clipping":
@@ -157,6 +164,7 @@ class Listener:
             self.is_training = True
             recording.begin_training(0)
             with recording.own_phase():
+                self._extent.note_training()
                 recording.record.add_settings(loop_job.find_the_rest(recording.job, self.models))
                 recording.open()
         elif time.perf_counter() > self._tentative_until_s:

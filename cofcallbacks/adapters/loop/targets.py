@@ -11,7 +11,7 @@ from cofcallbacks.adapters.deepspeed import ENGINE_MODULE
 # What `Listener.hear` is told of them. `batches` is a loader whose `__iter__` is a generator around torch's.
 Event = Literal[
     "iterate", "fetch", "batches", "call", "backward", "clip", "update", "scaled_update", "checkpoint", "generate",
-    "clipping", "engine_backward", "engine_update",
+    "clipping", "scale", "engine_backward", "engine_update",
 ]  # fmt: skip
 
 _FABRIC: dict[str, dict[str, Event]] = {
@@ -32,7 +32,11 @@ TARGETS: dict[str, dict[str, Event]] = {
         # The one private call in clipping by value, and before torch 2.6 in clipping by norm.
         "_group_tensors_by_device_and_dtype": "clipping",
     },
-    "torch.amp.grad_scaler": {"GradScaler.unscale_": "clip", "GradScaler.step": "scaled_update"},
+    "torch.amp.grad_scaler": {
+        "GradScaler.scale": "scale",
+        "GradScaler.unscale_": "clip",
+        "GradScaler.step": "scaled_update",
+    },
     "torch.distributed.checkpoint.state_dict_saver": dict.fromkeys(
         ("_stateful_to_state_dict", "_save_state_dict"), "checkpoint"
     ),

@@ -42,9 +42,7 @@ class StackProbe(Probe):
         if not self.context.is_first_call or self._marker is None:  # A script may predict for every sample.
             return
         job = self.context.job
-        # Under Lightning the module is the user's, and may be installed as a package.
-        own = [type(job.model()).__module__] if job.framework == "lightning" else []
-        rows = StackRows(self.context.out, Reader(own, on_device=job.device.kind != "cpu"))
+        rows = StackRows(self.context.out, Reader(job.own_modules, on_device=job.device.kind != "cpu"))
         ranks = int(os.environ.get("LOCAL_WORLD_SIZE", job.ranks))
         cpus = len(os.sched_getaffinity(0)) if sys.platform == "linux" else 0
         spare_cpus = cpus // ranks - (torch.get_num_threads() if job.device.kind == "cpu" else 1)
@@ -53,7 +51,7 @@ class StackProbe(Probe):
         try:
             program = find_program()
             self._spawner = Spawner()
-            self._gave_leave = leave.give(self._spawner.pid)
+            self._gave_leave = leave.give(self._spawner)
             new_spy = partial(Spy, self._spawner, program)
         except Unavailable as reason:
             sampler.go_without(reason)
