@@ -13,7 +13,7 @@ from cofcallbacks.analysis.findings import find
 from cofcallbacks.analysis.gaps import find_gaps
 from cofcallbacks.analysis.generation import add_generation
 from cofcallbacks.analysis.inside import add_inside
-from cofcallbacks.analysis.live import RUNNING, liveness, progress
+from cofcallbacks.analysis.live import liveness, progress
 from cofcallbacks.analysis.memory import add_memory
 from cofcallbacks.analysis.oom import oom_advice
 from cofcallbacks.analysis.outcome import failure_of, later_outcomes, status_of
@@ -50,7 +50,6 @@ def _summary(rows: Rows, segments: int, with_findings: bool) -> Summary:
         "clock": manifest.clock,
         "status": status_of(segment),
         "complete": not gaps.reasons,
-        "making_progress": live == RUNNING,
         "live": live,
         "progress": progress(segment, live),
         "now": now,

@@ -174,7 +174,6 @@ class Summary(Digest):
     clock: str
     status: str
     complete: bool
-    making_progress: bool
     live: Live | None
     progress: Progress | None
     now: list[RankNow]

@@ -44,6 +44,7 @@ class Vigil:
             limit_s=self._limit_s(stretch),
             wait=wait.number if wait else None,
             doing=wait.doing if wait else None,
+            waited_s=round(wait.idle_s, 3) if wait and not is_open else None,
             open_s=line.open_s() if is_open else {},
             inode=self._record.writer.inode,
         )
@@ -70,6 +71,8 @@ class Vigil:
             if limit_s is not None and stretch.idle_s > limit_s and last_s == line.last_s:
                 self._begin_wait(stack)
                 return True
+        if self._wait:
+            self._wait.idle_s = stretch.idle_s
         if self._wait and stretch.idle_s >= self._ask_at_s:
             self._ask_at_s = stretch.idle_s * (1 + _ASKING_SHARE)
             self._wait.judge(self.beat())
@@ -79,7 +82,7 @@ class Vigil:
         """A wait that an error or a signal has ended stays in the last heartbeat."""
         line, (wait, self._wait) = self._line, (self._wait, None)
         if wait and is_well:
-            wait.end(self._stretch.idle_s)
+            wait.end()
         elif not is_well:
             wait = wait or (self._last_wait if line.now_s() - self._went_on_s < _UNWINDING_S else None)
             self._ended_in = wait if wait and line.steps_done <= wait.step else None
@@ -98,4 +101,4 @@ class Vigil:
         wait, self._wait = self._wait, None
         if wait:
             self._last_wait, self._went_on_s = wait, self._line.now_s()
-            wait.end(ended.idle_s)
+            wait.end()

@@ -4,6 +4,8 @@ import os
 import shlex
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from cofcallbacks.devices.process import state_of
 from cofcallbacks.errors import log
 from cofcallbacks.recording.flight_recorder import last_collectives
@@ -48,7 +50,7 @@ def _doing(stack: Stack, reader: Reader, job: Job, is_pending: bool | None) -> s
 
 class Wait:
     def __init__(self, number: int, job: Job, line: Timeline, record: RankRecord, thread: int, stack: Stack) -> None:
-        self.number, self.step, self.since_s = number, line.step_number, line.last_s
+        self.number, self.step, self.idle_s = number, line.step_number, line.now_s() - line.last_s
         self.is_stuck = False
         self._job, self._record = job, record
         self._reader = Reader(job.own_modules, on_device=job.device.kind != "cpu")
@@ -82,11 +84,11 @@ class Wait:
             f"{where}.{_WAITS_FOR.get(self.doing, '')}{details}"
         )
 
-    def end(self, duration_s: float) -> None:
+    def end(self) -> None:
         """The rank has gone on."""
         base = self._base
         self._record.add_row(
-            WaitRow(self.number, self.step, base.phase, base.start_s, round(duration_s, 3), self.is_stuck)
+            WaitRow(self.number, self.step, base.phase, base.start_s, round(self.idle_s, 3), self.is_stuck)
         )
 
     def _others(self) -> list[Standing]:
@@ -105,6 +107,7 @@ class Wait:
             is_new = rank not in self._seen_silent and len(self._seen_silent) < _SILENT_RANKS_MOST
             if state and is_new and (is_silent or state == "stopped"):
                 self._seen_silent.add(rank)
-                for row in standstill.of_a_silent_rank(self._base, rank, status.beat.process.pid, self._reader):
+                base = replace(self._base, step=status.step, phase=status.phase)
+                for row in standstill.of_a_silent_rank(base, rank, status.beat.process.pid, self._reader):
                     self._record.add_row(row)
         return others

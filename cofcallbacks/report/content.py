@@ -69,7 +69,7 @@ def line_of_code(file: str, line: int, function: str) -> str:
 
 
 def headline(summary: Summary) -> str:
-    parts = [summary["status"] + ("" if summary["complete"] else " (incomplete record)")]
+    parts = [(summary["live"] or summary["status"]) + ("" if summary["complete"] else " (incomplete record)")]
     if summary["ranks"]:
         parts += (
             [plural(summary["steps"], "step")] if summary["stage"] == "fit" else [summary["stage"] or "no manifest"]
@@ -125,7 +125,7 @@ def no_step_notice(summary: Summary) -> tuple[str, str] | None:
     if summary["stage"] != "fit" or summary["steps"] or not summary["complete"]:
         return None
     if summary["status"] == "unfinished":
-        return "No step has been written", "The run is still going, or was killed."
+        return "No step has been written", f"The run is {summary['live']}." if summary["live"] else "It has no ending."
     if summary["status"] != "completed":
         return "No step was written", "The run ended before that."
     return "No step was seen", Voice(summary["framework"], {}).say([Note.NO_STEP])
@@ -133,13 +133,13 @@ def no_step_notice(summary: Summary) -> tuple[str, str] | None:
 
 def is_clean(summary: Summary) -> bool:
     """Whether we may say "No findings": the run ended well or is getting on, and we have seen all of it."""
-    goes_well = summary["status"] == "completed" or summary["making_progress"]
+    goes_well = summary["status"] == "completed" or summary["live"] == "running"
     saw_it_all = summary["complete"] and summary["step_s"] and not later_note(summary)
     return bool(goes_well and saw_it_all and not summary["findings"])
 
 
 def no_findings(summary: Summary) -> str:
-    return f"No findings{' so far' if summary['making_progress'] else ''}: nothing stands out in this run."
+    return f"No findings{' so far' if summary['live'] == 'running' else ''}: nothing stands out in this run."
 
 
 def phases(summary: Summary) -> Listing:

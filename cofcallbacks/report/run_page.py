@@ -84,7 +84,7 @@ def _badge(summary: Summary) -> str:
     if summary["later_failure"]:
         return summary["later_failure"]["status"]
     if summary["status"] != "completed":
-        return summary["status"]
+        return summary["live"] or summary["status"]
     return "unfinished" if summary["later_unfinished"] else "completed" if summary["complete"] else "incomplete"
 
 

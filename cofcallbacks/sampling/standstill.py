@@ -12,18 +12,21 @@ from cofcallbacks.masking import mask_text
 from cofcallbacks.sampling.dump import Thread, threads_of
 from cofcallbacks.sampling.frame import Stack, glance
 from cofcallbacks.sampling.places import Reader
-from cofcallbacks.schema.code import WORKER
+from cofcallbacks.schema.code import TRAINER, WORKER
 from cofcallbacks.schema.live import IDLE, OWN_WORK, SILENT, STOPPED, HangRow
 
 _THREADS_MOST, _WORKERS_MOST, _FRAMES_MOST = 64, 64, 200
 _WORKERS_LOOP = "_worker_loop"
+_TRAINERS_CALLS = (".fit", ".validate", ".test", ".predict", ".train", ".evaluate")
 
 
 def _row(base: HangRow, thread: Thread, reader: Reader) -> HangRow:
     reading = reader.read(thread.stack)
     text = "\n".join(f"{frame.file}:{frame.line} {frame.function}" for frame in thread.stack[-_FRAMES_MOST:])
     row = replace(base, thread=mask_text(thread.name), is_main=thread.is_main, call=reading.call, stack=mask_text(text))
-    if reading.own:
+    if reading.work == TRAINER and str(reading.call).endswith(_TRAINERS_CALLS):  # That line is on every stack.
+        row.call = f"{reader.module(thread.stack[-1].file)}.{thread.stack[-1].function}"
+    elif reading.own:
         row.file, row.line, row.function = mask_text(reading.own.file), reading.own.line, reading.own.function
     return row
 

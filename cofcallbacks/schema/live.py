@@ -36,6 +36,8 @@ class Heartbeat(Struct, omit_defaults=True):
     # Once it is overdue: the `wait` of its rows in `hangs`, and what its training thread does.
     wait: int | None = None
     doing: str | None = None
+    # Only where an error or a signal has ended that wait: how long it had lasted.
+    waited_s: float | None = None
     # By phase, the time that has no row yet.
     open_s: dict[str, float] = {}
     # Of the rank's folder, which tells a copy.

@@ -10,6 +10,7 @@ from cofcallbacks.analysis.advice.voice import Voice
 from cofcallbacks.analysis.findings import (
     code,
     device,
+    hang,
     loading,
     machine,
     memory,
@@ -22,9 +23,11 @@ from cofcallbacks.analysis.findings import (
 )
 from cofcallbacks.analysis.findings.case import Case, Finding, Rule
 from cofcallbacks.analysis.findings.folding import fold, speedup, whole_s
+from cofcallbacks.analysis.live import Liveness, liveness
 from cofcallbacks.analysis.rows import Rows
 from cofcallbacks.analysis.summary_types import Summary, WordedFinding
 from cofcallbacks.schema import DATA, OTHER
+from cofcallbacks.store.reader import Segment
 
 _RULES: tuple[Rule, ...] = (
     *memory.RULES,
@@ -37,6 +40,7 @@ _RULES: tuple[Rule, ...] = (
     waits.slow_checkpoint,
     waits.slow_generation,
     code.busy_code,
+    hang.went_on,
     steps.stall,
     slowdown.slowdown,
     steps.padding,
@@ -67,14 +71,14 @@ def _plain(value: object) -> float | str | None:
     return None if isinstance(plain, float) and not math.isfinite(plain) else cast("float | str | None", plain)
 
 
-def _worded(case: Case, finding: Finding, voice: Voice) -> WordedFinding:
+def _worded(case: Case | None, finding: Finding, voice: Voice) -> WordedFinding:
     lost_s, change = finding.lost_s, finding.change
     steady_lost_s = 0.0 if finding.kind == "startup" else lost_s
     return {
         "kind": finding.kind,
         "rank": finding.rank,
-        "speedup": None if lost_s is None else float(speedup(whole_s(case, finding), lost_s)),
-        "steady_speedup": None if steady_lost_s is None else float(speedup(case.running_s, steady_lost_s)),
+        "speedup": None if lost_s is None or not case else float(speedup(whole_s(case, finding), lost_s)),
+        "steady_speedup": None if steady_lost_s is None or not case else float(speedup(case.running_s, steady_lost_s)),
         "evidence": voice.say(finding.evidence, finding.figures),
         "advice": voice.say(finding.remedies, finding.figures),
         "where": list(finding.where) or None,
@@ -90,7 +94,18 @@ def _worded(case: Case, finding: Finding, voice: Voice) -> WordedFinding:
     }
 
 
+def hang_finding(segment: Segment) -> WordedFinding | None:
+    """It reads no step, and so is quick on a record of any length."""
+    found = hang.hang(Rows(segment), liveness(segment))
+    return found and _worded(None, found, Voice(None, {}))
+
+
 def find(rows: Rows, summary: Summary, voice: Voice) -> list[WordedFinding]:
+    hung = hang.hang(rows, Liveness(summary["live"], summary["now"]))
+    return [*([_worded(None, hung, voice)] if hung else []), *_others(rows, summary, voice)]
+
+
+def _others(rows: Rows, summary: Summary, voice: Voice) -> list[WordedFinding]:
     has_steps = not rows.steps.empty and bool(summary["wall_s"])
     if not has_steps and summary["status"] != "oom":
         return []

@@ -1,0 +1,47 @@
+"""What we say of a job that is stuck, or was."""
+
+from enum import unique
+
+from cofcallbacks.analysis.advice.sentences import Sentence
+
+
+@unique
+class Evidence(Sentence):
+    IS_STUCK = "The job has been stuck for {stuck_s}."
+    WAS_STUCK = "The job had been stuck for {stuck_s} when it ended."
+    WENT_ON = "The job was stuck for {stuck_s}, and then went on."
+    DIED = "{who:capital} has died. It was last seen in {phase} of step {step}."
+    STOPPED = "{who:capital} was stopped by a signal in {phase} of step {step}{at}."
+    SILENT = "{who:capital} fell silent in {phase} of step {step}{at}: none of its Python threads runs."
+    ENDED = "{who:capital} has ended, after step {step}."
+    WENT_AHEAD = "{who:capital} has gone on to step {step}."
+    IN_LOADER = "{who:capital} waits for its loader in step {step}{at}."
+    WORKER_STANDS = "Its worker, pid {worker}, stands{worker_at}."
+    WORKER_STOPPED = "Its worker, pid {worker}, was stopped by a signal{worker_at}."
+    WORKERS_IDLE = "None of its workers is loading."
+    STANDS = "{who:capital} stands in {phase} of step {step}{at}."
+    ON_DEVICE = "{who:capital} waits for its device in {phase} of step {step}{at}."
+    ENTERED_ANOTHER = "{who:capital} entered {op} in {phase} of step {step}{at}, and the others did not."
+    SKIPPED = "{who:capital} skipped a collective, and went on to {op} in {phase} of step {step}{at}."
+    SO_DO = "The same goes for {alike}."
+    AND_AGAIN = "That was the longest of {stalls} such times, which cost {lost_s}."
+    OTHERS_WAIT = "{others:capital} {wait} in {others_op}, in {others_phase} of step {others_step}{others_at}."
+    ALL_WAIT = "{who:capital} {wait} in {op}, in {phase} of step {step}{at}."
+
+
+@unique
+class Remedy(Sentence):
+    FIND_THE_KILLER = "Look in that rank's output, and in `dmesg` on {host} for the out-of-memory killer. Then restart."
+    CONTINUE = "Let it go on with `kill -CONT {pid}` on {host}."
+    LOOK_FROM_OUTSIDE = "Compiled code may hold the GIL. On {host}, `py-spy dump --native --pid {pid}` shows where."
+    SAME_STEPS = "Give every rank the same number of batches, and have all ranks stop together."
+    SAME_COLLECTIVES = (
+        "Every rank must make the same collectives in the same order. Move that call out of any branch that "
+        "depends on the rank or on its data."
+    )
+    MEND_LOADING = "Give that read a time-out. With `DataLoader(timeout=...)`, a worker that hangs is an error."
+    MEND_THE_LINE = "See what that line waits for, and give it a time-out. The table `hangs` has every thread's stack."
+    SEE_THE_STACKS = "The table `hangs` has every thread's stack."
+    CHECK_THE_DEVICE = "A kernel does not end. Look in `dmesg` on {host} for the driver's errors."
+    CHECK_THE_NETWORK = "No rank differs, so check the network between them. With NCCL, set NCCL_DEBUG=INFO."
+    ALLOW_LONGER = "If it may take that long, raise `CofTimer(stuck_after_s=...)` or COF_STUCK_AFTER_S."

@@ -1,0 +1,180 @@
+"""A job that is stuck: compares the ranks, and names the one that the others wait for."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+
+from cofcallbacks.analysis.advice.on_hangs import Evidence, Remedy
+from cofcallbacks.analysis.findings.blame import place_name
+from cofcallbacks.analysis.findings.case import Case, Figures, Finding
+from cofcallbacks.analysis.live import DEAD, ENDED, RUNNING, STUCK, WAITING, Liveness
+from cofcallbacks.analysis.rows import Rows
+from cofcallbacks.analysis.standstill import Saved, Stand, may_have_hung, past_stands, stands
+from cofcallbacks.analysis.summary_types import Place
+from cofcallbacks.analysis.wording import some
+from cofcallbacks.schema import BACKWARD, FORWARD, FORWARD_BACKWARD, OPTIMIZER
+from cofcallbacks.schema.live import COLLECTIVE, DEVICE, IDLE, LOADER, SILENT, STOPPED, HangRow, WaitRow
+from cofcallbacks.store.reader import Segment
+
+_MODELS_PHASES = (FORWARD, BACKWARD, FORWARD_BACKWARD, OPTIMIZER)
+# A collective that has come this often is part of the loop.
+_USUAL_FROM = 3
+
+# The ranks at fault, what is said of them, and the remedy.
+Verdict = tuple[Sequence[Stand], Evidence, Remedy]
+
+
+def _waits(stand: Stand) -> bool:
+    return stand.state in (STUCK, WAITING) and stand.doing == COLLECTIVE
+
+
+def _is_usual(stand: Stand) -> bool:
+    return stand.collective is not None and stand.collective.like_it_here >= _USUAL_FROM
+
+
+def _odd_ones(waiting: Sequence[Stand]) -> Verdict:
+    """All wait in collectives. The fewest that differ are at fault, and of as many, those that left their routine."""
+    kinds: dict[object, list[Stand]] = defaultdict(list)
+    for stand in waiting:
+        each, thread = stand.collective, stand.thread
+        # Without the Flight Recorder, only their places tell them apart.
+        kinds[(each.group, each.number, each.op, each.bytes) if each else thread and (thread.file, thread.line)].append(
+            stand
+        )
+    groups = [alike[0].collective and alike[0].collective.group for alike in kinds.values()]
+    # Those of another group only wait for ranks that are held up in this one.
+    rivals = [alike for alike, group in zip(kinds.values(), groups, strict=True) if groups.count(group) > 1]
+
+    def oddness(alike: list[Stand]) -> tuple[int, bool, bool, int]:
+        first = alike[0]
+        return (
+            len(alike),
+            _is_usual(first),
+            first.phase in _MODELS_PHASES,
+            first.collective.like_it_here if first.collective else 0,
+        )
+
+    if len(kinds) == 1:
+        return waiting, Evidence.ALL_WAIT, Remedy.CHECK_THE_NETWORK
+    odd = min(rivals or kinds.values(), key=oddness)
+    rest, own = [stand for stand in waiting if stand not in odd], odd[0].collective
+    is_ahead = odd[0].step > rest[0].step
+    has_skipped = own and not _is_usual(odd[0]) and own.like_it >= _USUAL_FROM and (is_ahead or _is_usual(rest[0]))
+    return odd, Evidence.SKIPPED if has_skipped else Evidence.ENTERED_ANOTHER, Remedy.SAME_COLLECTIVES
+
+
+def _verdict(ranks: Sequence[Stand]) -> Verdict:
+    overdue = [stand for stand in ranks if stand.state in (STUCK, WAITING)]
+    waiting, last_step = [stand for stand in ranks if _waits(stand)], max((s.step for s in overdue), default=0)
+    tests: list[Verdict] = [
+        ([s for s in ranks if s.state == DEAD], Evidence.DIED, Remedy.FIND_THE_KILLER),
+        ([s for s in ranks if s.state == STOPPED], Evidence.STOPPED, Remedy.CONTINUE),
+        ([s for s in ranks if s.state == SILENT], Evidence.SILENT, Remedy.LOOK_FROM_OUTSIDE),
+        ([s for s in overdue if s.doing == LOADER], Evidence.IN_LOADER, Remedy.MEND_LOADING),
+        ([s for s in overdue if s.doing not in (COLLECTIVE, DEVICE)], Evidence.STANDS, Remedy.MEND_THE_LINE),
+        ([s for s in overdue if s.doing == DEVICE], Evidence.ON_DEVICE, Remedy.CHECK_THE_DEVICE),
+        ([s for s in ranks if s.state == ENDED], Evidence.ENDED, Remedy.SAME_STEPS),
+        ([s for s in ranks if s.state == RUNNING and s.step > last_step], Evidence.WENT_AHEAD, Remedy.SAME_COLLECTIVES),
+    ]
+    return next((verdict for verdict in tests if verdict[0]), None) or _odd_ones(waiting)
+
+
+def _named(ranks: Sequence[Stand], of: int) -> str:
+    if of == 1:
+        return "the training"
+    return f"rank {ranks[0].rank}" if len(ranks) == 1 else f"ranks {some([str(s.rank) for s in ranks], ', ', 6)}"
+
+
+def _at(row: HangRow | None) -> str:
+    if row is None or not (row.file or row.call):
+        return ""
+    return f", at {place_name(row.file, row.line or 0)} in {row.function}" if row.file else f", within {row.call}"
+
+
+def _op(stand: Stand) -> str:
+    return stand.collective.op if stand.collective else "a collective"
+
+
+def _busy_worker(stand: Stand) -> HangRow | None:
+    workers = sorted(stand.workers, key=lambda row: (row.state != STOPPED, row.file is None))
+    return next((row for row in workers if row.state == STOPPED or (row.stack and row.doing != IDLE)), None)
+
+
+def _most_alike(ranks: Sequence[Stand], fewest: bool = False) -> Sequence[Stand]:
+    alike: dict[tuple[str, str, str], list[Stand]] = defaultdict(list)
+    for stand in ranks:
+        alike[_op(stand), stand.phase, _at(stand.thread)].append(stand)
+    return (min if fewest else max)(alike.values(), key=len, default=[])
+
+
+def _finding(kind: str, opening: Evidence, segment: Segment, ranks: Sequence[Stand]) -> Finding:
+    blamed, said, remedy = _verdict(ranks)
+    if said is not Evidence.ALL_WAIT:
+        blamed = _most_alike(blamed, fewest=True)
+    first, others = blamed[0], _most_alike([stand for stand in ranks if _waits(stand) and stand not in blamed])
+    status = segment.statuses.get(first.rank)
+    process = status.beat.process if status and status.beat else None
+    who = _named(blamed if said is Evidence.ALL_WAIT else blamed[:1], segment.ranks)
+    figures: Figures = {"who": who, "step": first.step, "phase": first.phase, "at": _at(first.thread), "op": _op(first)}
+    figures |= {"stuck_s": max(stand.idle_s for stand in ranks if stand.state not in (DEAD, ENDED) or stand is first)}
+    figures |= {
+        "host": process and process.host,
+        "pid": process and process.pid,
+        "wait": "wait" + "s" * (len(blamed) == 1),
+    }
+    evidence, places = [opening, said], [first.thread]
+    if said is Evidence.IN_LOADER and (worker := _busy_worker(first)):
+        is_stopped = worker.state == STOPPED
+        evidence.append(Evidence.WORKER_STOPPED if is_stopped else Evidence.WORKER_STANDS)
+        figures |= {"worker": worker.pid, "worker_at": _at(worker).removeprefix(",")}
+        figures |= {"pid": worker.pid} if is_stopped else {}
+        places, remedy = [worker, *places], Remedy.CONTINUE if is_stopped else remedy
+    elif said is Evidence.IN_LOADER and first.workers and all(row.doing == IDLE for row in first.workers):
+        evidence.append(Evidence.WORKERS_IDLE)
+    if len(blamed) > 1 and said is not Evidence.ALL_WAIT:
+        evidence.append(Evidence.SO_DO)
+        figures["alike"] = _named(blamed[1:], segment.ranks)
+    if others:
+        evidence.append(Evidence.OTHERS_WAIT)
+        figures |= {"others": _named(others, segment.ranks), "wait": "wait" + "s" * (len(others) == 1)}
+        figures |= {"others_op": _op(others[0]), "others_phase": others[0].phase, "others_step": others[0].step}
+        figures["others_at"] = _at(others[0].thread)
+        if said in (Evidence.SKIPPED, Evidence.WENT_AHEAD):  # The line to mend is the one that it left out.
+            places.insert(0, others[0].thread)
+    where = [
+        Place(file=row.file, line=row.line or 0, function=row.function or "", share=None)
+        for row in places
+        if row and row.file
+    ]
+    remedy = Remedy.SEE_THE_STACKS if remedy is Remedy.MEND_THE_LINE and not where else remedy
+    rank = None if said is Evidence.ALL_WAIT and len(blamed) > 1 else first.rank
+    return Finding(kind, evidence, [remedy], figures, rank=rank, where=where, as_bad_as=math.inf)
+
+
+def hang(rows: Rows, now: Liveness) -> Finding | None:
+    if not may_have_hung(rows.segment, now) or not (ranks := stands(rows.segment, now, Saved(rows))):
+        return None
+    found = _finding("hang", Evidence.IS_STUCK if now.live == STUCK else Evidence.WAS_STUCK, rows.segment, ranks)
+    if now.live != STUCK and found.remedies[0] in (Remedy.CONTINUE, Remedy.LOOK_FROM_OUTSIDE):
+        return found._replace(remedies=[Remedy.SEE_THE_STACKS])
+    return found
+
+
+def went_on(case: Case) -> Finding | None:
+    """A hang that ended by itself is a stall, whose cause was saved."""
+    segment = case.rows.segment
+    if not segment.files(WaitRow.table) or not (times := past_stands(segment, Saved(case.rows))):
+        return None
+    times_s = [max(stand.idle_s for stand in ranks) for ranks in times]
+    found = _finding("stall", Evidence.WENT_ON, segment, times[times_s.index(max(times_s))])
+    evidence = [*found.evidence, *([Evidence.AND_AGAIN] if len(times) > 1 else [])]
+    is_a_line = found.remedies[0] in (Remedy.MEND_LOADING, Remedy.MEND_THE_LINE)
+    lost_s = min(sum(times_s), case.running_s)
+    is_most = lost_s > case.excess_s(case.stalls).sum() / 2
+    return found._replace(
+        evidence=evidence,
+        remedies=[found.remedies[0] if is_a_line else Remedy.SEE_THE_STACKS, Remedy.ALLOW_LONGER],
+        figures={**found.figures, "stalls": len(times), "lost_s": lost_s},
+        lost_s=lost_s,
+        explains=("stall",) if is_most else (),
+    )
