@@ -45,13 +45,12 @@ def _states(segment: Segment, silent_s: dict[int, float]) -> tuple[dict[int, str
         if seen[rank] == "gone" or (not is_there and time_s > silence.dead_from_s(segment)):
             states[rank] = DEAD
         elif status.beat:
-            standings[rank] = Standing(status.step, status.beat, time_s, time_s > silent_from_s)
-    # Those that are in time come first, so that each question is soon answered.
-    in_time = sorted((each for each in standings.values() if not each.is_overdue), key=lambda each: each.step)[:1]
+            standings[rank] = Standing(status.step, status.beat, time_s, time_s > silent_from_s, seen[rank] == STOPPED)
+    in_time = [each for each in standings.values() if not each.is_overdue]
     stuck = [rank for rank, standing in standings.items() if is_stuck(standing, in_time)]
     for rank, standing in standings.items():
-        if seen[rank] == "stopped" or standing.is_silent:
-            states[rank] = STOPPED if seen[rank] == "stopped" else SILENT
+        if seen[rank] == STOPPED or standing.is_silent:
+            states[rank] = STOPPED if seen[rank] == STOPPED else SILENT
         elif standing.is_overdue:
             states[rank] = STUCK if rank in stuck else WAITING
     return states, bool(stuck)

@@ -3,7 +3,7 @@
 import re
 
 from cofcallbacks.analysis.live import DEAD, liveness
-from cofcallbacks.analysis.summary_types import Failure, LaterFailure
+from cofcallbacks.analysis.summary_types import Failure, LaterFailure, Live
 from cofcallbacks.analysis.wording import some
 from cofcallbacks.schema import STATUSES
 from cofcallbacks.store import paths
@@ -81,22 +81,17 @@ def failure_of(segment: Segment) -> Failure | None:
     return {"rank": first, "step": cause.step, "phase": cause.phase, "error": cause.error, "traceback": cause.traceback}
 
 
-def _death_of(segment: Segment) -> Failure | None:
-    """Nobody saw it end, but every rank has long been silent."""
-    if liveness(segment).live != DEAD:
-        return None
-    return _silent_failure(segment, _first_silent(segment), f"It {_NO_LAST_WORD}")
-
-
-def later_outcomes(segment: Segment) -> tuple[LaterFailure | None, int | None]:
-    """The latest segment after this one that failed, and the latest that has not ended as far as we know."""
+def later_outcomes(segment: Segment) -> tuple[LaterFailure | None, int | None, Live | None]:
+    """The latest segment after this one that failed; the latest that has not ended, and how it stands."""
+    unfinished_live = None
     record, unfinished = segment.path.parent, None
     for number in reversed([number for number in paths.segment_numbers(record) if number > segment.number]):
         later = read_segment(record, number)
-        status = status_of(later)
-        if status != "completed" and (failure := failure_of(later) or _death_of(later)):
+        status, live = status_of(later), liveness(later).live
+        death = _silent_failure(later, _first_silent(later), f"It {_NO_LAST_WORD}") if live == DEAD else None
+        if status != "completed" and (failure := failure_of(later) or death):
             stage = later.manifest.stage if later.manifest else None
-            return {"segment": number, "stage": stage, "status": status, **failure}, unfinished
-        if status == "unfinished":
-            unfinished = unfinished or number
-    return None, unfinished
+            return {"segment": number, "stage": stage, "status": status, **failure}, unfinished, unfinished_live
+        if status == "unfinished" and not unfinished:
+            unfinished, unfinished_live = number, live
+    return None, unfinished, unfinished_live

@@ -15,6 +15,8 @@ from cofcallbacks.store.reader import Segment
 from cofcallbacks.store.waits import Standing, is_stuck
 
 SomeRow = TypeVar("SomeRow", bound=Row)
+# Ranks that are ended together have written within one flush of each other.
+_EARLY_FLUSHES = 2
 
 
 class Stand(NamedTuple):
@@ -60,30 +62,35 @@ class Saved:
             collective=min(pending, key=lambda row: row.like_it_here, default=None),
         )
 
-    def silent(self, step: int) -> dict[int, HangRow]:
-        """By rank, as others saw it near that step."""
-        return {int(row.silent_rank or 0): row for row in self._silent if abs(row.step - step) <= 1}
+    def silent(self, rank: int, step: int) -> HangRow | None:
+        """As others saw it while its last heartbeat was of that step."""
+        return next((row for row in reversed(self._silent) if (row.silent_rank, row.step) == (rank, step)), None)
+
+    def seen_by(self, rank: int, wait: int) -> list[HangRow]:
+        rows = self._threads.get(rank, ())
+        return [row for row in rows if row.wait == wait and row.process == SILENT and row.is_main]
 
 
 def _last_states(segment: Segment) -> dict[int, str]:
     """Of a job that has ended or died: how each rank stood just before. Empty unless it was stuck then."""
-    statuses, last_s = segment.statuses, max(status.time_s or 0.0 for status in segment.statuses.values())
+    written_s = silence.last_written_s(segment)
+    early_s = max(written_s.values()) - _EARLY_FLUSHES * silence.flush_interval_s(segment)
     states, standings = {}, {}
-    for rank, status in statuses.items():
-        is_early = last_s - (status.time_s or last_s) > silence.silent_from_s(segment)
+    for rank, status in segment.statuses.items():
+        is_early = written_s[rank] < early_s
         if status.beat and status.beat.wait is not None:
             states[rank], standings[rank] = STUCK, Standing(status.step, status.beat)
         elif status.status == "completed" or is_early:
             states[rank] = DEAD if status.status == "unfinished" else ENDED
         elif status.beat:
             states[rank], standings[rank] = RUNNING, Standing(status.step, status.beat)
-    was_stuck = any(is_stuck(each, standings.values()) for each in standings.values())
+    was_stuck = any(each.beat.is_stuck or is_stuck(each, standings.values()) for each in standings.values())
     return states if was_stuck else {}
 
 
 def _ended_while_silent(segment: Segment, saved: Saved) -> dict[int, str]:
     """Nobody was left to be overdue, and only the launcher saw it."""
-    silent = [rank for rank, status in segment.statuses.items() if rank in saved.silent(status.step)]
+    silent = [rank for rank, status in segment.statuses.items() if saved.silent(rank, status.step)]
     is_its_end = silent and all(segment.statuses[rank].status == "unfinished" for rank in silent)
     return dict.fromkeys(silent, DEAD) if is_its_end else {}
 
@@ -106,7 +113,7 @@ def stands(segment: Segment, now: Liveness, saved: Saved) -> list[Stand]:
         stand = Stand(rank, state, status.step, status.phase, idle_s + silent_s.get(rank, 0.0))
         if beat and beat.wait is not None:
             stand = saved.with_stacks(stand._replace(doing=beat.doing), beat.wait)
-        seen = saved.silent(status.step).get(rank)
+        seen = saved.silent(rank, status.step)
         if state in (SILENT, STOPPED):
             stand = stand._replace(thread=seen or stand.thread)
         elif seen and state == DEAD and now.live != STUCK:  # It was ended along with the others.
@@ -126,7 +133,7 @@ def past_stands(segment: Segment, saved: Saved) -> list[list[Stand]]:
         if not times or wait.step > times[-1][0] + 1 or rank in times[-1][1]:
             times.append((wait.step, {}))
         times[-1][1][rank] = saved.with_stacks(Stand(rank, STUCK, wait.step, wait.phase, wait.duration_s), wait.wait)
-    for step, ranks in times:
-        for rank, row in saved.silent(step).items():
-            ranks.setdefault(rank, Stand(rank, row.state or SILENT, row.step, row.phase, 0.0, thread=row))
+        for row in saved.seen_by(rank, wait.wait):
+            silent = Stand(row.silent_rank or 0, row.state or SILENT, row.step, row.phase, 0.0, thread=row)
+            times[-1][1].setdefault(silent.rank, silent)
     return [[ranks[rank] for rank in sorted(ranks)] for _, ranks in times]

@@ -5,6 +5,7 @@ from typing import Any, cast
 
 from msgspec.structs import asdict
 
+from cofcallbacks.analysis.advice.sentences import Note
 from cofcallbacks.analysis.advice.voice import Voice
 from cofcallbacks.analysis.captured import add_captured
 from cofcallbacks.analysis.energy import add_energy
@@ -37,7 +38,7 @@ def _summary(rows: Rows, segments: int, with_findings: bool) -> Summary:
     voice = Voice(manifest.framework, settings, rows.was_launched)
     live, now = liveness(segment)
     gaps = find_gaps(rows)
-    later_failure, later_unfinished = later_outcomes(segment)
+    later_failure, later_unfinished, later_live = later_outcomes(segment)
     figures.values |= {
         "format": manifest.format,
         "segments": segments,
@@ -56,7 +57,10 @@ def _summary(rows: Rows, segments: int, with_findings: bool) -> Summary:
         "failure": failure,
         "later_failure": later_failure,
         "later_unfinished": later_unfinished,
+        "later_live": later_live,
     }
+    if live and (pace := figures["progress"]) and pace["total_steps"] is None:
+        figures.unmeasured["progress.total_steps"] = voice.say([Note.NO_LAST_STEP])
     if gaps.reasons:
         figures.unmeasured["rows"] = gaps.reason
     add_timing(rows, gaps, figures, voice)

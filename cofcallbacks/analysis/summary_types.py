@@ -180,6 +180,7 @@ class Summary(Digest):
     failure: Failure | None
     later_failure: LaterFailure | None
     later_unfinished: int | None
+    later_live: Live | None
     steps: int
     wall_s: float | None
     time_s: dict[str, float | None]

@@ -32,7 +32,7 @@ class cofrecord:
         writer: A TensorBoard SummaryWriter, which then gets the curves.
         model: The model that is trained. It tells the device from the start, and is needed only where the model is
             called inside a compiled function.
-        total_steps: How many steps the loop is to take. It is kept with the settings.
+        total_steps: How many steps the loop is to take. With it, the time left is known.
     """
 
     def __init__(

@@ -53,7 +53,8 @@ class Limits:
     def __init__(self, least_s: float) -> None:
         self.least_s = least_s
         self._first_time_s = max(least_s, min(_FIRST_TIME_S, _FIRST_TIME_S * least_s / STUCK_AFTER_S))
-        self._known: set[str] = set()
+        # The step after which each phase first came. A save may be several calls, all of them the first time.
+        self._first_steps: dict[str, int] = dict.fromkeys(STEP_PHASES, 0)
         self._longest_s: dict[str, float] = {}
 
     @property
@@ -62,17 +63,17 @@ class Limits:
         return self.least_s / _LONGEST_TIMES
 
     def learn(self, entry: Entry) -> None:
-        """Its phases no longer come for the first time."""
-        self._known.update([entry.span, *entry.kept_phases] if entry.span else entry.host_s)
+        for phase in [entry.span, *entry.kept_phases] if entry.span else entry.host_s:
+            self._first_steps.setdefault(phase, entry.step - (entry.span is None))
 
     def add(self, ended: Stretch) -> None:
         if not (ended.compiles or ended.is_exempt):
             self._longest_s[ended.phase] = max(ended.idle_s, self._longest_s.get(ended.phase, 0.0))
 
-    def of(self, stretch: Stretch, is_stepping: bool) -> float | None:
-        """`is_stepping`: a step is done, and the loops have not ended."""
+    def of(self, stretch: Stretch, steps_done: int | None) -> float | None:
+        """`steps_done` is None before the first step has ended, and after the last."""
         if stretch.is_exempt:
             return None
-        is_known = is_stepping and (stretch.phase in STEP_PHASES or stretch.phase in self._known)
+        is_known = steps_done is not None and self._first_steps.get(stretch.phase, steps_done) < steps_done
         least_s = self.least_s if is_known and not stretch.does_new_work else self._first_time_s
         return max(least_s, _LONGEST_TIMES * self._longest_s.get(stretch.phase, 0.0)) + stretch.paused_s

@@ -285,7 +285,7 @@ class Recording:
         status.step, status.phase = timeline.step_number, timeline.phase
         status.elapsed_s, status.own_cost_s = timeline.elapsed_s + running_s, self.cost.total_s
         status.why_uncounted = self.counter.why_uncounted
-        status.beat, status.pace = self.vigil.beat(), self.pacer.read() if status.trained else None
+        status.beat, status.pace = self.vigil.beat(), self.pacer.read() if self.job.stage == "fit" else None
         return status
 
     def _take(self, entry: Entry) -> None:

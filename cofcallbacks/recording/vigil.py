@@ -33,7 +33,7 @@ class Vigil:
     def beat(self) -> Heartbeat:
         line, stretch, wait = self._line, self._stretch, self._wait
         last_s, phase, entry, now_s = line.last_s, line.phase, line.entry, line.now_s()
-        if stretch.start_s != last_s:
+        if (stretch.start_s, stretch.phase) != (last_s, phase):
             stretch, wait = Stretch(last_s, phase), None
         wait = wait or self._ended_in
         idle_s, is_open = max(0.0, now_s - last_s), self._record.status.status == "unfinished"
@@ -42,6 +42,8 @@ class Vigil:
             since_s=round(now_s - entry.start_s if entry.span == phase else idle_s, 3),
             idle_s=round(idle_s, 3),
             limit_s=self._limit_s(stretch),
+            least_s=self.limits.least_s,
+            is_stuck=bool(wait and wait.is_stuck),
             wait=wait.number if wait else None,
             doing=wait.doing if wait else None,
             waited_s=round(wait.idle_s, 3) if wait and not is_open else None,
@@ -57,7 +59,7 @@ class Vigil:
         """
         line, stretch = self._line, self._stretch
         last_s, phase = line.last_s, line.phase
-        if last_s != stretch.start_s:
+        if (stretch.start_s, stretch.phase) != (last_s, phase):
             self._go_on(stretch)
             self._stretch = stretch = Stretch(last_s, phase)
             stretch.paused_s = min(paused_s, line.now_s() - last_s)
@@ -88,8 +90,8 @@ class Vigil:
             self._ended_in = wait if wait and line.steps_done <= wait.step else None
 
     def _limit_s(self, stretch: Stretch) -> float | None:
-        is_stepping = self._line.steps_done > self._pacer.start_step and not self.have_loops_ended
-        return self.limits.of(stretch, is_stepping)
+        done = self._line.steps_done
+        return self.limits.of(stretch, done if done > self._pacer.start_step and not self.have_loops_ended else None)
 
     def _begin_wait(self, stack: Stack) -> None:
         self._record.waits += 1

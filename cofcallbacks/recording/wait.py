@@ -66,6 +66,8 @@ class Wait:
         self._place = next((row for row in (*busy, *rows[:1]) if row.file), None)
         for row in (*collectives, *rows, *workers):
             record.add_row(row)
+        if job.rank < _RANKS_THAT_ASK:  # So that a stopped rank's line is there as soon as the job reads as stuck.
+            self._others()
 
     def judge(self, beat: Heartbeat) -> None:
         """Prints once it is known that no other rank is merely slow."""
@@ -103,7 +105,7 @@ class Wait:
             is_silent = silent_s > silence.silent_from_s(segment)
             if state is None and silent_s > silence.dead_from_s(segment):
                 continue
-            others.append(Standing(status.step, status.beat, silent_s, is_silent))
+            others.append(Standing(status.step, status.beat, silent_s, is_silent, state == "stopped"))
             is_new = rank not in self._seen_silent and len(self._seen_silent) < _SILENT_RANKS_MOST
             if state and is_new and (is_silent or state == "stopped"):
                 self._seen_silent.add(rank)

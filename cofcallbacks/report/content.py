@@ -114,7 +114,10 @@ def later_note(summary: Summary) -> str | None:
         return None
     note = f"The figures are of the earlier segment {summary['segment']}."
     if summary["later_unfinished"]:
-        return f"Segment {summary['later_unfinished']} has no ending: it is still running, or was killed. {note}"
+        later, live = summary["later_unfinished"], summary["later_live"]
+        if live == "stuck":
+            return f"Segment {later} is stuck; --segment {later} shows where. {note}"
+        return f"Segment {later} {'is still running' if live else 'has no ending'}. {note}"
     return note
 
 

@@ -17,6 +17,7 @@ from cofcallbacks.analysis.wording import some
 from cofcallbacks.report import content
 from cofcallbacks.report.content import Listing, PlacedFailure
 from cofcallbacks.report.finding import Shown, shown
+from cofcallbacks.report.now import now_facts
 
 _PIPED_WIDTH = 160
 _CELL_CHARS_MOST = 90
@@ -142,6 +143,9 @@ def print_summary(out: Console, summary: Summary, record: Path, short: bool = Fa
         _print_closing(out, summary, record, *_fitting_layout(out.width, summary, record))
         return
     _print_verdict(out, summary, short)
+    if now := now_facts(summary):
+        print_facts(out, now)
+        out.print()
     _print_phases(out, summary)
     print_facts(out, [*content.inside(summary), *content.facts(summary)])
     _print_details(out, summary, verbose)

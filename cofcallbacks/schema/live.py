@@ -33,9 +33,13 @@ class Heartbeat(Struct, omit_defaults=True):
     idle_s: float
     # It is overdue once `idle_s` passes this. None while no limit applies, as under a debugger.
     limit_s: float | None
+    # The limit where nothing gives it longer.
+    least_s: float = STUCK_AFTER_S
     # Once it is overdue: the `wait` of its rows in `hangs`, and what its training thread does.
     wait: int | None = None
     doing: str | None = None
+    # It has asked the other ranks, and none of them is merely slow.
+    is_stuck: bool = False
     # Only where an error or a signal has ended that wait: how long it had lasted.
     waited_s: float | None = None
     # By phase, the time that has no row yet.

@@ -63,10 +63,8 @@ def _written_s(segment: Segment) -> dict[int, float]:
 
 def _newest_s(segment: Segment) -> float:
     """The heartbeat that was written last. Another may have a later time, from a clock that is ahead."""
-    seen_s = last_seen_s(segment)
-    if is_a_copy(segment):
-        return max(seen_s.values())
-    return seen_s[max(seen_s, key=lambda rank: segment.written_s[rank])]
+    older_s = behind_s(segment)
+    return last_seen_s(segment)[min(older_s, key=lambda rank: older_s[rank])]
 
 
 def _age_s(segment: Segment) -> float:
@@ -98,11 +96,19 @@ def listen(segments: Iterable[Segment]) -> None:
     _unanswered.update({path: _newest_s(segment) for path, segment in waiting.items()})
 
 
+def last_written_s(segment: Segment) -> dict[int, float]:
+    """For comparing ranks. A copy's files have the time of the copying, so there it is by the ranks' own clocks."""
+    if not is_a_copy(segment):
+        return segment.written_s
+    return {rank: status.time_s or 0.0 for rank, status in segment.statuses.items()} | last_seen_s(segment)
+
+
 def behind_s(segment: Segment) -> dict[int, float]:
-    """How much older each rank's heartbeat is than the newest."""
-    seen_s = last_seen_s(segment)
-    times_s = seen_s if is_a_copy(segment) else {rank: segment.written_s[rank] for rank in seen_s}
-    return {rank: max(times_s.values()) - time_s for rank, time_s in times_s.items()}
+    """Of the ranks without an ending: how much older each one's heartbeat is than the newest."""
+    written_s = last_written_s(segment)
+    times_s = {rank: written_s[rank] for rank in last_seen_s(segment)}
+    newest_s = max(times_s.values(), default=0.0)
+    return {rank: newest_s - time_s for rank, time_s in times_s.items()}
 
 
 def silence_s(segment: Segment) -> dict[int, float]:

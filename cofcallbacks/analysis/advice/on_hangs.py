@@ -11,8 +11,10 @@ class Evidence(Sentence):
     WAS_STUCK = "The job had been stuck for {stuck_s} when it ended."
     WENT_ON = "The job was stuck for {stuck_s}, and then went on."
     DIED = "{who:capital} has died. It was last seen in {phase} of step {step}."
-    STOPPED = "{who:capital} was stopped by a signal in {phase} of step {step}{at}."
-    SILENT = "{who:capital} fell silent in {phase} of step {step}{at}: none of its Python threads runs."
+    STOPPED = "{who:capital} was stopped by a signal{at}. It was last seen in {phase} of step {step}."
+    SILENT = (
+        "{who:capital} fell silent{at}: none of its Python threads runs. It was last seen in {phase} of step {step}."
+    )
     ENDED = "{who:capital} has ended, after step {step}."
     WENT_AHEAD = "{who:capital} has gone on to step {step}."
     IN_LOADER = "{who:capital} waits for its loader in step {step}{at}."

@@ -17,6 +17,7 @@ class Note(Sentence):
     """Why something is not there. These belong to no finding."""
 
     NO_STEP = "A step is the update of a torch optimizer, and there was none to time."
+    NO_LAST_STEP = "nothing says how many steps there are to be; a loop can, with cofrecord(total_steps=...)"
     NO_COPY = "no copy to the device was seen; a copy inside the loader counts as data"
     NO_SAMPLES = "no batch of a DataLoader could be counted; call count(samples=...) on what cofrecord() gives"
     NO_TOKENS = "no batch had input_ids with an attention_mask; call count(tokens=...) on what cofrecord() gives"

@@ -118,8 +118,8 @@ def _finding(kind: str, opening: Evidence, segment: Segment, ranks: Sequence[Sta
     figures: Figures = {"who": who, "step": first.step, "phase": first.phase, "at": _at(first.thread), "op": _op(first)}
     figures |= {"stuck_s": max(stand.idle_s for stand in ranks if stand.state not in (DEAD, ENDED) or stand is first)}
     figures |= {
-        "host": process and process.host,
-        "pid": process and process.pid,
+        "host": process.host if process else None,
+        "pid": process.pid if process else None,
         "wait": "wait" + "s" * (len(blamed) == 1),
     }
     evidence, places = [opening, said], [first.thread]
