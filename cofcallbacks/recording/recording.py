@@ -96,7 +96,10 @@ class Recording:
             if not is_tentative:
                 self.open()
         under_way.append(self)
-        _watchdog.start()
+        try:
+            _watchdog.start()
+        except RuntimeError as error:  # Python is exiting, or is out of threads.
+            self.record.lack(HANGS, f"the watch could not start after {describe(error)}")
 
     def open(self) -> None:
         if self._is_open:

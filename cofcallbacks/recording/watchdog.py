@@ -47,7 +47,11 @@ class Watchdog:
                 self._is_running = bool(self._under_way)
                 if not self._is_running:
                     return
-            self._look(slept_s if slept_s > _PAUSE_FROM_S else 0.0)
+            try:
+                self._look(slept_s if slept_s > _PAUSE_FROM_S else 0.0)
+            except Exception:  # Only under COF_STRICT. The next recording starts another thread.
+                self._is_running = False
+                raise
 
     def _look(self, paused_s: float) -> None:
         recordings = list(self._under_way)

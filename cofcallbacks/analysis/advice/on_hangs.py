@@ -12,9 +12,7 @@ class Evidence(Sentence):
     WENT_ON = "The job was stuck for {stuck_s}, and then went on."
     DIED = "{who:capital} has died. It was last seen in {phase} of step {step}."
     STOPPED = "{who:capital} was stopped by a signal{at}. It was last seen in {phase} of step {step}."
-    SILENT = (
-        "{who:capital} fell silent{at}: none of its Python threads runs. It was last seen in {phase} of step {step}."
-    )
+    SILENT = "{who:capital} fell silent{at}, and writes no heartbeat. It was last seen in {phase} of step {step}."
     ENDED = "{who:capital} has ended, after step {step}."
     WENT_AHEAD = "{who:capital} has gone on to step {step}."
     IN_LOADER = "{who:capital} waits for its loader in step {step}{at}."
@@ -35,7 +33,10 @@ class Evidence(Sentence):
 class Remedy(Sentence):
     FIND_THE_KILLER = "Look in that rank's output, and in `dmesg` on {host} for the out-of-memory killer. Then restart."
     CONTINUE = "Let it go on with `kill -CONT {pid}` on {host}."
-    LOOK_FROM_OUTSIDE = "Compiled code may hold the GIL. On {host}, `py-spy dump --native --pid {pid}` shows where."
+    LOOK_FROM_OUTSIDE = (
+        "Compiled code may hold the GIL, or the record's disk may be full. "
+        "On {host}, `py-spy dump --native --pid {pid}` shows where it stands."
+    )
     SAME_STEPS = "Give every rank the same number of batches, and have all ranks stop together."
     SAME_COLLECTIVES = (
         "Every rank must make the same collectives in the same order. Move that call out of any branch that "

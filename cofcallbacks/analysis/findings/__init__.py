@@ -102,10 +102,10 @@ def hang_finding(segment: Segment) -> WordedFinding | None:
 
 def find(rows: Rows, summary: Summary, voice: Voice) -> list[WordedFinding]:
     hung = hang.hang(rows, Liveness(summary["live"], summary["now"]))
-    return [*([_worded(None, hung, voice)] if hung else []), *_others(rows, summary, voice)]
+    return [*([_worded(None, hung, voice)] if hung else []), *_others(rows, summary, voice, hung)]
 
 
-def _others(rows: Rows, summary: Summary, voice: Voice) -> list[WordedFinding]:
+def _others(rows: Rows, summary: Summary, voice: Voice, hung: Finding | None) -> list[WordedFinding]:
     has_steps = not rows.steps.empty and bool(summary["wall_s"])
     if not has_steps and summary["status"] != "oom":
         return []
@@ -114,6 +114,7 @@ def _others(rows: Rows, summary: Summary, voice: Voice) -> list[WordedFinding]:
     for rule in _RULES if has_steps else (memory.out_of_memory,):
         result = rule(case)
         found += [result] if isinstance(result, Finding) else result or ()
+    found = [finding for finding in found if not (hung and hang.is_a_symptom(finding, hung))]
     if voice.setting("deterministic"):
         found = [_with_determinism(finding) for finding in found]
     if DATA in rows.unseen:

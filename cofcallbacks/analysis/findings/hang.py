@@ -160,6 +160,13 @@ def hang(rows: Rows, now: Liveness) -> Finding | None:
     return found
 
 
+def is_a_symptom(found: Finding, hung: Finding) -> bool:
+    """Where an error or a signal ended the hang, its time is in a row, and so other rules find it."""
+    step, own_step = found.figures.get("step"), hung.figures["step"]
+    is_then = isinstance(step, int) and isinstance(own_step, int) and abs(step - own_step) <= 1
+    return (found.kind == "stall" and is_then) or found.kind == hung.figures["phase"]
+
+
 def went_on(case: Case) -> Finding | None:
     """A hang that ended by itself is a stall, whose cause was saved."""
     segment = case.rows.segment
@@ -170,11 +177,12 @@ def went_on(case: Case) -> Finding | None:
     evidence = [*found.evidence, *([Evidence.AND_AGAIN] if len(times) > 1 else [])]
     is_a_line = found.remedies[0] in (Remedy.MEND_LOADING, Remedy.MEND_THE_LINE)
     lost_s = min(sum(times_s), case.running_s)
-    is_most = lost_s > case.excess_s(case.stalls).sum() / 2
+    phase = str(found.figures["phase"])
+    shown_s = {"stall": case.excess_s(case.stalls).sum(), phase: case.phase_s(phase), "hot_spot": case.phase_s(phase)}
     return found._replace(
         evidence=evidence,
         remedies=[found.remedies[0] if is_a_line else Remedy.SEE_THE_STACKS, Remedy.ALLOW_LONGER],
         figures={**found.figures, "stalls": len(times), "lost_s": lost_s},
         lost_s=lost_s,
-        explains=("stall",) if is_most else (),
+        explains=[kind for kind, time_s in shown_s.items() if lost_s > time_s / 2],
     )

@@ -7,7 +7,8 @@ from functools import partial
 
 import torch
 
-from cofcallbacks.errors import Unavailable, describe, log
+from cofcallbacks.devices.cgroup import tightest_quota
+from cofcallbacks.errors import Unavailable, give_up
 from cofcallbacks.probes.stacks.rows import Sample, StackRows
 from cofcallbacks.probes.stacks.sampler import NAME, Sampler
 from cofcallbacks.recording.job import Job
@@ -45,6 +46,7 @@ class StackProbe(Probe):
         rows = StackRows(self.context.out, Reader(job.own_modules, on_device=job.device.kind != "cpu"))
         ranks = int(os.environ.get("LOCAL_WORLD_SIZE", job.ranks))
         cpus = len(os.sched_getaffinity(0)) if sys.platform == "linux" else 0
+        cpus = min(cpus, int(quota.cpus)) if cpus and (quota := tightest_quota()) else cpus
         spare_cpus = cpus // ranks - (torch.get_num_threads() if job.device.kind == "cpu" else 1)
         sampler = Sampler(self.context, rows, self._marker, spare_cpus)
         new_spy: NewSpy | None = None
@@ -83,5 +85,4 @@ class StackProbe(Probe):
             rows.write(MAIN, (Sample(stack, time_s, STARTUP, 0) for stack, times_s in before for time_s in times_s))
             sampler.run(self._stop, self._keeps, new_spy)
         except Exception as error:
-            self.context.out.lack(self.name, f"switched off after {describe(error)}")
-            log.warning("cofcallbacks: %s was switched off after %s. Training goes on.", self.name, describe(error))
+            self.context.out.lack(self.name, give_up(self.name, error))
