@@ -11,11 +11,13 @@ from cofcallbacks.masking import mask
 from cofcallbacks.recording.budget import Account, OwnCost
 from cofcallbacks.recording.entry import Entry
 from cofcallbacks.recording.job import Job
+from cofcallbacks.recording.own_curves import OwnCurves
 from cofcallbacks.recording.probe_set import ProbeSet
 from cofcallbacks.recording.rank_record import RankRecord
+from cofcallbacks.recording.resume import Resume
 from cofcallbacks.recording.scalars import Scalars, Sink, Window, axis_for, text_to_summary_writer
 from cofcallbacks.schema.status import LOGGER, RECORD
-from cofcallbacks.store import events, paths
+from cofcallbacks.store import curve_folder
 
 _LOGGING = Account("logging", 0.003, 0.5)
 _WINDOW_STEPS_MOST = 50
@@ -33,25 +35,20 @@ class Curves:
         self._axis: int | None = None
         self._failed: set[str] = set()
         self._own: list[Sink] = []
+        self._own_file: OwnCurves | None = None
         # Noted while the loggers are open: transformers forgets its writer before the findings are known.
         self._writers: dict[int, Any] = {}
 
-    def add_own_file(self) -> None:
-        job, writer = self._job, self._record.writer
+    def add_own_file(self, resume: Resume) -> None:
+        job = self._job
         if job.rank or (any(sink.is_tensorboard for sink in job.sinks) and not os.environ.get("COF_PROVIDERS")):
             return
-        name = f"{paths.TENSORBOARD}/{events.file_name()}"
         try:
-            # The header is made here, so that TensorBoard loads before any loader forks, and not beside that fork.
-            writer.call(partial(writer.append, name, events.file_header()))
+            own = self._own_file = OwnCurves(self._record.writer, resume)
         except Exception as error:
             self._record.note_failure(f"{LOGGER}.{RECORD}", "the record's TensorBoard file", error)
-            return
-
-        def write(scalars: Scalars, axis: int) -> None:
-            writer.append(name, events.framed(events.scalar_event(scalars, axis)))
-
-        self._own = [Sink(RECORD, write, is_tensorboard=True, takes_any_thread=True)]
+        else:
+            self._own = [Sink(RECORD, own.write, is_tensorboard=True, takes_any_thread=True)]
 
     def add_step(self, step: Entry) -> Window | None:
         """The window, where it is full and its point can be afforded."""
@@ -71,6 +68,8 @@ class Curves:
         with self._cost.timed(_LOGGING):
             self._note_writers()
             if window.steps:
+                if self._own_file and self._axis is None:
+                    self._own_file.first_axis = window.steps[0].axis
                 self._axis = max(self._axis or 0, window.steps[-1].axis)
             if not (scalars := self._probes.scalars(window)):
                 return
@@ -88,7 +87,7 @@ class Curves:
         writers, self._writers = self._writers.values(), {}
         boards = [partial(text_to_summary_writer, writer) for writer in writers if hasattr(writer, "add_text")]
         if (place := self._record.place) and (self._own or not boards):
-            boards.append(partial(events.write_text, place.record / paths.TENSORBOARD))
+            boards.append(partial(curve_folder.write_text, place.record, place.segment))
         return list(boards)
 
     def _note_writers(self) -> None:

@@ -54,6 +54,13 @@ def file_header() -> bytes:
     return framed(_event(file_version="brain.Event:2"))
 
 
+def restart(step: int) -> bytes:
+    """Has TensorBoard drop the run's points from that step on. It takes the first such event for the run's start."""
+    event = _event(step=step)
+    event.session_log.status = event.session_log.START
+    return 2 * framed(event)
+
+
 def file_name(suffix: str | None = None) -> str:
     suffix = suffix or f"{int(time.time())}.{socket.gethostname()}.{os.getpid()}.cof{next(_file_numbers)}"
     return f"events.out.tfevents.{suffix}"
