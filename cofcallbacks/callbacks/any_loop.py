@@ -33,6 +33,7 @@ class cofrecord:
         model: The model that is trained. It tells the device from the start, and is needed only where the model is
             called inside a compiled function.
         total_steps: How many steps the loop is to take. With it, the time left is known.
+        steps_done: After a resume, how many steps the checkpoint holds. Needed only where the optimizer keeps no count.
     """
 
     def __init__(
@@ -43,6 +44,7 @@ class cofrecord:
         writer: Any = None,
         model: Module | None = None,
         total_steps: int | None = None,
+        steps_done: int | None = None,
     ) -> None:
         import torch
 
@@ -53,12 +55,15 @@ class cofrecord:
         check("model", model, "a torch.nn.Module", model is None or isinstance(model, torch.nn.Module))
         is_right = isinstance(total_steps, numbers.Integral) and not isinstance(total_steps, bool) and total_steps > 0
         check("total_steps", total_steps, "a whole number of 1 or more", total_steps is None or is_right)
+        is_right = isinstance(steps_done, numbers.Integral) and not isinstance(steps_done, bool) and steps_done >= 0
+        check("steps_done", steps_done, "a whole number of 0 or more", steps_done is None or is_right)
         self._callbacks = [CofTimer(), CofMem(), CofEnergy()] if callbacks is None else list(callbacks)
         if folder is None and (log_dir := getattr(writer, "log_dir", None)):
             folder = f"{log_dir}/cof"
         self._folder = None if folder is None else os.path.expanduser(folder)  # noqa: PTH111  (It may be a URL.)
         self._writer, self._model = writer, model
         self._settings: dict[str, object] = {"total_steps": total_steps and int(total_steps)}
+        self._settings["steps_done"] = None if steps_done is None else int(steps_done)
         self._patches = Patches()
         self._watch: Watch | None = None
         self._is_open = False

@@ -26,6 +26,7 @@ from cofcallbacks.recording.pace import Pacer
 from cofcallbacks.recording.probe import Context, Probe
 from cofcallbacks.recording.probe_set import ProbeSet
 from cofcallbacks.recording.rank_record import RankRecord
+from cofcallbacks.recording.resume import Resume
 from cofcallbacks.recording.scalars import Window
 from cofcallbacks.recording.timeline import Hold, Timeline
 from cofcallbacks.recording.vigil import Vigil
@@ -77,6 +78,7 @@ class Recording:
         self.counter.on_error = partial(self.record.note_failure, COUNTING, "counting samples and tokens")
         self.curves = Curves(job, self.record, self.probes, self.cost)
         self.is_first_call = previous is None
+        self.resume = Resume(job, self.record)
 
         if self.is_first_call:
             spare_address_space()
@@ -106,13 +108,14 @@ class Recording:
             return
         self._is_open = True
         self.probes.begin_to_warn(self.job.rank)
+        self.resume.open()
         try:
             self.record.open(self.job, self.timeline.started_s + self.timeline.epoch_offset_s)
         except Exception as error:
             self.record.note_failure(RECORD, "the run record", error)
         else:
             if self.is_first_call:
-                self.curves.add_own_file()
+                self.curves.add_own_file(self.resume)
 
     def discard(self) -> None:
         self.active = False
@@ -151,9 +154,11 @@ class Recording:
         finally:
             give_up("recording", error)
 
-    def begin_training(self, steps_done: int) -> None:
+    def begin_training(self, steps_done: int, checkpoint: object = None) -> None:
+        """`checkpoint`: the file that it resumes from."""
         self.timeline.steps_done, self.record.status.trained = steps_done, True
         self.pacer.start_step = steps_done
+        self.resume.begin(steps_done, checkpoint)
 
     @contextmanager
     def phase(self, name: str, is_users: bool = False) -> Iterator[None]:

@@ -102,7 +102,7 @@ def _manifest(content: dict[str, Any], segment_path: Path) -> Manifest:
     return convert(content, Manifest)
 
 
-def read_segment(record: Path, number: int) -> Segment:
+def read_segment(record: Path, number: int, only_rank: int | None = None) -> Segment:
     """A file that is missing or damaged is left out, as a crash of the machine can leave any of them empty."""
     path = paths.segment_dir(record, number)
     damaged = []
@@ -119,7 +119,7 @@ def read_segment(record: Path, number: int) -> Segment:
         return None
 
     manifest = read(path / paths.MANIFEST, partial(_manifest, segment_path=path))
-    parts = _rank_dirs(path).items()
+    parts = _rank_dirs(path).items() if only_rank is None else [(only_rank, paths.rank_dir(path, only_rank))]
     statuses, written_s = {}, {}
     for rank, part in parts:
         if status := read(part / paths.STATUS, _rank_status):

@@ -234,8 +234,9 @@ class RecordWriter:
     def _save_files(self) -> None:
         assert self.place
         for name, tail in self._files.items():
-            if tail.waiting and not (folder := (self.place.record / name).parent).is_dir():
-                folder.mkdir(exist_ok=True)
+            if tail.waiting and not (self.place.record / name).parent.is_dir():
+                for folder in reversed(Path(name).parents[:-1]):
+                    (self.place.record / folder).mkdir(exist_ok=True)
         while self._saves:
             self._saves[0](self.place)
             self._saves.popleft()

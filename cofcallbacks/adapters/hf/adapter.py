@@ -52,7 +52,7 @@ class HfAdapter:
             self.patches.wrap(handler, f"on_{self._recording.job.stage}", self._end)
             follow_parts(self._recording, self.patches, trainer)
             return
-        self._recording.begin_training(trainer.state.global_step)
+        self._recording.begin_training(trainer.state.global_step, private.resumed_state(trainer))
         self.patches.wrap(trainer, "get_batch_samples", self._fetch)
         self.patches.wrap(trainer, "training_step", self._compute)
         self.patches.wrap(trainer.accelerator, "backward", self._backward)

@@ -58,6 +58,13 @@ def runs_the_usual_loop(trainer: object) -> bool:
     return any(frame.f_globals["__name__"] == "transformers.trainer" for frame in frames)
 
 
+def resumed_state(trainer: object) -> str | None:
+    """The state's file in the checkpoint. `train` puts the folder that it finds in its argument's place."""
+    frames = (frame for frame in _trainer_frames() if frame.f_locals["self"] is trainer)
+    folder = next((frame.f_locals.get("resume_from_checkpoint") for frame in frames), None)
+    return f"{folder}/trainer_state.json" if folder else None
+
+
 def trl_has(trainer: object, name: str) -> bool:
     return hasattr(trainer, name) and any(base.__module__.startswith("trl.") for base in type(trainer).__mro__)
 

@@ -89,7 +89,7 @@ class LightningAdapter:
             len(trainer.optimizers) != 1 or not private.has_real_optimizer(trainer)
         )
         self.recording.begin_training(
-            private.batches_done(trainer) if self._every_batch_is_a_step else trainer.global_step
+            private.batches_done(trainer) if self._every_batch_is_a_step else trainer.global_step, trainer.ckpt_path
         )
         self.recording.record.add_settings(training_settings(trainer))
         self.recording.job.plan = plan_of(trainer, self._every_batch_is_a_step, timeline.now_s())

@@ -7,7 +7,7 @@ the script may still move to a GPU or join a process group.
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.jit import is_tracing  # type: ignore[attr-defined]
@@ -25,6 +25,7 @@ from cofcallbacks.adapters.loop.targets import Event
 from cofcallbacks.counting.tensors import tensors_in
 from cofcallbacks.recording.job import Plan
 from cofcallbacks.recording.recording import Recording
+from cofcallbacks.recording.resume import note_load
 from cofcallbacks.recording.start import Source, probes_of
 from cofcallbacks.schema import SPAN_PHASES
 
@@ -100,6 +101,10 @@ class Listener:
             recording.close(error)
 
     def hear(self, event: Event, args: tuple[Any, ...], kwargs: dict[str, Any]) -> End | None:
+        if event == "load":
+            if args and not self.is_training:
+                note_load(*args[:2])
+            return None
         if not self.is_training:
             self._prepare(event, args, kwargs)
         if event == "iterate":
@@ -163,6 +168,7 @@ class Listener:
         if trains or (event in ("update", "scaled_update") and self.adapter and self.adapter.steps.has_worked):
             self.is_training = True
             recording.begin_training(0)
+            recording.resume.begin_loop(cast("int | None", self._settings.get("steps_done")))
             with recording.own_phase():
                 self._extent.note_training()
                 recording.record.add_settings(loop_job.find_the_rest(recording.job, self.models))

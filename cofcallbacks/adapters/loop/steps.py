@@ -29,6 +29,7 @@ class _Round(NamedTuple):
 class Steps:
     def __init__(self, recording: Recording, tally: Tally, models: Models) -> None:
         self.line, self.tally, self._models = recording.timeline, tally, models
+        self._resume = recording.resume
         self.line.holds_steps_back = True
         self.passes = Passes(recording.job)
         # Since the last backward pass: the last loader, and the models that have run without learning.
@@ -146,6 +147,8 @@ class Steps:
         """False for a step on nothing, with which libraries have an optimizer make its state."""
         if self.has_worked or has_closure:
             self.work(OPTIMIZER)
+            if not self.updates:
+                self._resume.note_optimizer(optimizer, self.line.entry)
         elif self.line.entry.complete and self._name(optimizer) not in self._last.optimizers:
             self.line.enter(OPTIMIZER)
         else:

@@ -11,7 +11,7 @@ from cofcallbacks.adapters.deepspeed import ENGINE_MODULE
 # What `Listener.hear` is told of them. `batches` is a loader whose `__iter__` is a generator around torch's.
 Event = Literal[
     "iterate", "fetch", "batches", "call", "backward", "clip", "update", "scaled_update", "checkpoint", "generate",
-    "clipping", "scale", "engine_backward", "engine_update",
+    "clipping", "scale", "engine_backward", "engine_update", "load",
 ]  # fmt: skip
 
 _FABRIC: dict[str, dict[str, Event]] = {
@@ -20,10 +20,11 @@ _FABRIC: dict[str, dict[str, Event]] = {
 }
 
 TARGETS: dict[str, dict[str, Event]] = {
-    "torch.serialization": dict.fromkeys(
-        ("_open_zipfile_writer_file.__init__", "_save", "_open_zipfile_writer_file.__exit__", "_legacy_save"),
-        "checkpoint",
-    ),
+    "torch.serialization": {
+        **dict.fromkeys(("_open_zipfile_writer_file.__init__", "_open_zipfile_writer_file.__exit__"), "checkpoint"),
+        **dict.fromkeys(("_save", "_legacy_save"), "checkpoint"),
+        "_open_file_like": "load",
+    },
     "torch.autograd": {"_engine_run_backward": "backward"},
     "torch.utils.data.dataloader": {"DataLoader.__iter__": "iterate", "_BaseDataLoaderIter.__next__": "fetch"},
     "torch.nn.utils.clip_grad": {
