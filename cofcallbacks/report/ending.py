@@ -10,7 +10,7 @@ from cofcallbacks.analysis.run import Run
 from cofcallbacks.report.board import Board, post_findings
 from cofcallbacks.report.terminal import console, print_summary
 from cofcallbacks.schema import MIB
-from cofcallbacks.store import events, paths
+from cofcallbacks.store import curve_folder
 from cofcallbacks.store.reader import Segment, read_segment
 
 _WIDTH_MOST = 100
@@ -36,10 +36,9 @@ def ending(record: Path, number: int, boards: Sequence[Board] | None = None) -> 
         time.sleep(min(_RANKS_WAIT_S / 2, _PAUSE_A_RANK_S * (len(segment.statuses) + len(late))))
     if sum(file.stat().st_size for _, file in segment.files("steps")) > _READ_BYTES_MOST:
         return f"\ncofcallbacks: the record is too long to summarise here. Open it with: cof read {record}\n"
-    run = Run(record, number)
-    summary, steps = run.summary, run.rows.steps["step"]
-    boards = [partial(events.write_text, record / paths.TENSORBOARD)] if boards is None else boards
-    post_findings(summary, boards, int(steps.max()) if len(steps) else 0)
+    summary = Run(record, number).summary
+    boards = [partial(curve_folder.write_text, record, number)] if boards is None else boards
+    post_findings(summary, boards, (summary["job"] and summary["job"]["steps"]) or summary["steps"])
     out = console(stderr=True)
     out.width = min(out.width, _WIDTH_MOST)
     # rich answers a broken pipe by pointing stdout at /dev/null and exiting, so it never gets the real stream.
