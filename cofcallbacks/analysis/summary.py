@@ -14,6 +14,7 @@ from cofcallbacks.analysis.findings import find
 from cofcallbacks.analysis.gaps import find_gaps
 from cofcallbacks.analysis.generation import add_generation
 from cofcallbacks.analysis.inside import add_inside
+from cofcallbacks.analysis.job import add_job
 from cofcallbacks.analysis.live import liveness, progress
 from cofcallbacks.analysis.memory import add_memory
 from cofcallbacks.analysis.oom import oom_advice
@@ -69,6 +70,9 @@ def _summary(rows: Rows, segments: int, with_findings: bool) -> Summary:
     add_memory(rows, figures, failure["rank"] if failure else None)
     add_energy(rows, gaps, figures)
     add_captured(rows, gaps, figures)
+    figures.values["job"] = None
+    if with_findings:  # A sweep ranks its runs without either.
+        add_job(rows, figures)
     summary = cast(Summary, figures.values)
     summary["probes"] = _further_facts(statuses)
     summary["metrics"] = _finite(next((status.metrics for status in statuses if status.metrics), {}))

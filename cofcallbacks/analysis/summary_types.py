@@ -2,6 +2,7 @@
 
 from typing import Any, Literal, TypedDict, cast
 
+from cofcallbacks.analysis.job_types import WholeJob
 from cofcallbacks.schema.status import Setting
 
 
@@ -208,6 +209,7 @@ class Summary(Digest):
     j_per_sample: float | None
     j_per_token: float | None
     co2_g: float | None
+    job: WholeJob | None
     probes: dict[str, object]
     metrics: dict[str, Setting]
     settings: dict[str, Setting]

@@ -9,7 +9,7 @@ from cofcallbacks.analysis.phases import in_order
 from cofcallbacks.analysis.run import Run
 from cofcallbacks.analysis.summary_types import Summary
 from cofcallbacks.analysis.wording import duration, flat, number, size
-from cofcallbacks.report import charts, content
+from cofcallbacks.report import charts, content, job_panels
 from cofcallbacks.report.content import Listing
 from cofcallbacks.report.page import Page, Panel
 from cofcallbacks.schema import DATA, GENERATION
@@ -48,6 +48,7 @@ def _panels(run: Run) -> Iterator[Panel]:
         yield Panel(failure.place, notes=[failure.error, *filter(None, [failure.advice])], wide=True)
     if not summary["complete"]:
         yield Panel("Missing from the record", notes=[summary["unmeasured"]["rows"]], wide=True)
+    yield from job_panels.panels(summary, colours)
     if summary["ranks"] and summary["wall_s"]:
         shares = [(phase, total_s / summary["wall_s"]) for phase, total_s in summary["time_s"].items() if total_s]
         yield Panel(

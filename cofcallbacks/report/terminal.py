@@ -14,7 +14,7 @@ from rich.text import Text
 
 from cofcallbacks.analysis.summary_types import Digest, Summary, TraceSummary
 from cofcallbacks.analysis.wording import some
-from cofcallbacks.report import content
+from cofcallbacks.report import content, job
 from cofcallbacks.report.content import Listing, PlacedFailure
 from cofcallbacks.report.finding import Shown, shown
 from cofcallbacks.report.now import now_facts
@@ -122,7 +122,7 @@ def _print_closing(out: Console, summary: Summary, record: Path, findings_most: 
     _print_verdict(out, summary, True, findings_most)
     if has_table:
         _print_phases(out, summary)
-    print_facts(out, content.facts(summary) if has_table else content.facts_in_brief(summary))
+    print_facts(out, [*job.brief(summary), *(content.facts if has_table else content.facts_in_brief)(summary)])
     segment = f" --segment {summary['segment']}" if summary["segments"] > 1 else ""
     out.print(plain(f"Reopen with: cof read {shlex.quote(content.nearby(record))}{segment}"), soft_wrap=True)
 
@@ -147,7 +147,9 @@ def print_summary(out: Console, summary: Summary, record: Path, short: bool = Fa
         print_facts(out, now)
         out.print()
     _print_phases(out, summary)
-    print_facts(out, [*content.inside(summary), *content.facts(summary)])
+    print_facts(out, [*content.inside(summary), *content.facts(summary), *job.brief(summary), *job.saving(summary)])
+    for listing in filter(None, [job.time_table(summary), job.segments_table(summary)]):
+        print_listing(out, listing)
     _print_details(out, summary, verbose)
 
 

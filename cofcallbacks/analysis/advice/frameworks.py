@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from cofcallbacks.analysis.advice.on_memory import Remedy as MemoryRemedy
+from cofcallbacks.analysis.advice.on_restarts import Remedy as RestartRemedy
 from cofcallbacks.analysis.advice.on_time import Remedy
 from cofcallbacks.analysis.advice.sentences import Note, Sentence
 from cofcallbacks.schema.status import Setting
@@ -51,6 +52,7 @@ _TORCH = Framework(
         "compiling": 'torch.compile(mode="reduce-overhead")',
         "light_optimizer": "an 8-bit optimizer or Adafactor",
         "sharding": "`torch.distributed.fsdp.fully_shard`",
+        "saving_every": "",
     },
     sentences={},
 )
@@ -104,9 +106,13 @@ _LIGHTNING = _TRAINER.but(
         "validation_schedule": "val_check_interval",
         "validation_epochs": "check_val_every_n_epoch",
         "validation_batches": "limit_val_batches",
+        "save_steps": "every_n_train_steps",
     },
-    terms={"sharding": 'strategy="fsdp"'},
+    terms={"sharding": 'strategy="fsdp"', "saving_every": ", with ModelCheckpoint's {save_steps:name}"},
     sentences={
+        RestartRemedy.BEGIN_TO_SAVE: (
+            'Save with `ModelCheckpoint(every_n_train_steps=..., save_last=True)`, and pass `ckpt_path="last"` to fit.'
+        ),
         Remedy.VALIDATE_LESS: "Validate less often with {validation_schedule}, or on less with {validation_batches}.",
         Remedy.VALIDATE_FEWER_EPOCHS: (
             "Validate less often with {validation_epochs}, or on less with {validation_batches}."
@@ -138,8 +144,12 @@ _TRANSFORMERS = _TRAINER.but(
         "compiling": "`torch_compile`",
         "light_optimizer": 'optim="adafactor" or "adamw_bnb_8bit"',
         "sharding": "the fsdp argument",
+        "saving_every": ', with `save_strategy="steps"` and {save_steps:name}',
     },
     sentences={
+        RestartRemedy.BEGIN_TO_SAVE: (
+            'Save with `save_strategy="steps"` and {save_steps}, and pass `resume_from_checkpoint` to train.'
+        ),
         Remedy.VALIDATE_LESS: "Validate less often with {validation_steps}, or on less with a smaller `eval_dataset`.",
         Remedy.VALIDATE_FEWER_EPOCHS: (
             "Validate less often with {validation_schedule}, or on less with a smaller `eval_dataset`."
