@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 import signal
 import stat
@@ -11,6 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 from support.commands import COF_SWEEP, SCRIPT, files_holding, run, wait_until, write_json
+from support.restarting import LOOP, own_goodput
 from support.sweeps import calls, grid, is_gone, modes, recording, run_dir, statuses, summary
 
 from cofcallbacks import load_run
@@ -163,3 +165,23 @@ def test_what_slurm_refuses_is_one_message():
     done = run(*SWEEP, status=1)
     assert "Slurm refused the jobs" in done.stderr
     assert "Traceback" not in done.stderr
+
+
+def test_a_job_that_is_killed_and_then_requeued_is_summed():
+    """Each start makes a record of its own, as under Lightning's default logger."""
+    loop = f"{shlex.join(LOOP)} --record=runs/$RANDOM$RANDOM --step_s=0.05 --die kill-27 requeue-45"
+    Path("job.sh").write_text(f"#!/bin/bash\n{loop}\n[[ $? == 137 ]] && {loop}\ntrue\n")
+    job_id = run("sbatch", "--parsable", "--requeue", "job.sh").stdout.strip()
+
+    def has_ended():
+        state = run("squeue", "--noheader", f"--jobs={job_id}", "--format=%T %r", status=None).stdout
+        if "PENDING BeginTime" in state:  # Slurm holds a requeued job back for two minutes.
+            run("scontrol", "update", f"JobId={job_id}", "StartTime=now", status=None)
+        return not state
+
+    wait_until(has_ended, timeout_s=280)
+    summary = load_run(max(Path("runs").iterdir(), key=lambda record: record.stat().st_mtime)).summary
+    job = summary["job"]
+    assert summary["environment"]["variables"]["SLURM_RESTART_COUNT"] == "1"
+    assert (job["steps"], job["restarts"], job["redone_steps"]) == (60, 2, 12)
+    assert job["goodput"] == pytest.approx(own_goodput(), rel=0.02)
