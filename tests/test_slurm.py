@@ -170,14 +170,14 @@ def test_what_slurm_refuses_is_one_message():
 def test_a_job_that_is_killed_and_then_requeued_is_summed():
     """Each start makes a record of its own, as under Lightning's default logger."""
     loop = f"{shlex.join(LOOP)} --record=runs/$RANDOM$RANDOM --step_s=0.05 --die kill-27 requeue-45"
-    Path("job.sh").write_text(f"#!/bin/bash\n{loop}\n[[ $? == 137 ]] && {loop}\ntrue\n")
+    Path("job.sh").write_text(f"#!/bin/bash\n{loop}\n[[ $? == 137 ]] && {loop}\ntouch ended\n")
     job_id = run("sbatch", "--parsable", "--requeue", "job.sh").stdout.strip()
 
     def has_ended():
         state = run("squeue", "--noheader", f"--jobs={job_id}", "--format=%T %r", status=None).stdout
         if "PENDING BeginTime" in state:  # Slurm holds a requeued job back for two minutes.
             run("scontrol", "update", f"JobId={job_id}", "StartTime=now", status=None)
-        return not state
+        return not state and Path("ended").exists()
 
     wait_until(has_ended, timeout_s=280)
     summary = load_run(max(Path("runs").iterdir(), key=lambda record: record.stat().st_mtime)).summary

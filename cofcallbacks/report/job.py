@@ -55,7 +55,7 @@ def saving(summary: Summary) -> list[tuple[str, str]]:
         return []
     text = f"every {plural(said['every_steps'], 'step')}, {duration(said['checkpoint_s'])} each"
     if best := said["best_every_steps"]:
-        text += f"; with {plural(said['failures'], 'failure')} so far, every {best:,} would lose least"
+        text += f"; with {plural(said['failures'], 'failure')} so far, every {plural(best, 'step')} would lose least"
     return [("saving", text)]
 
 

@@ -181,10 +181,9 @@ class Lineage:
         ]
         return sorted(before, key=lambda other: other.number) if len({o.record for o in before}) == 1 else before
 
-    def _is_the_same_program(self, leg: Leg, other: Leg) -> bool:
+    def _ran_here_before(self, leg: Leg, other: Leg) -> bool:
         is_in_the_folder = not other.origin or other.origin.working_folder == self._working_folder
-        has_ended = other.end_s <= leg.start_s + CLOCKS_DIFFER_S
-        return has_ended and is_in_the_folder and _has_the_command_of(leg, other)
+        return is_in_the_folder and other.end_s <= leg.start_s + CLOCKS_DIFFER_S and _has_the_script_of(leg, other)
 
     def _restarted(self, leg: Leg) -> Leg | None:
         """The one in whose place Slurm or torchrun started it."""
@@ -215,7 +214,10 @@ class Lineage:
             return own[-1]
         if start.loaded_s and not start.is_the_optimizers_count:
             return None
-        alike = [other for other in savers if self._is_the_same_program(leg, other)]
+        alike = [other for other in savers if self._ran_here_before(leg, other)]
+        same = [other for other in alike if _has_the_command_of(leg, other)]
+        # An argument may differ with each start, as a folder that is named by the time does.
+        alike = same or [other for other in alike if not other.has_completed]
         # With the very same arguments it can only have found the newest checkpoint. Others may name an older one.
         return _only_writer(leg, alike) if len(alike) == 1 or (alike and alike[-1].command == leg.command) else None
 
@@ -240,8 +242,8 @@ class Lineage:
         is_fresh = start.has_stepped is False or (start.has_stepped is None and start.sees_loads)
         last = restarted
         if not (last or is_fresh):
-            own = [self.leg(number) for number in paths.segment_numbers(leg.record) if number < leg.number]
-            last = next((other for other in reversed(own) if other.has_begun), None)
+            own = (self.leg(number) for number in reversed(paths.segment_numbers(leg.record)) if number < leg.number)
+            last = next((other for other in own if other.has_begun), None)
         if last and start.has_stepped and _has_the_script_of(leg, last):
             return last, None
         could_resume = last and (last is restarted or (not last.has_completed and _has_the_command_of(leg, last)))
@@ -262,4 +264,4 @@ class Lineage:
         ]
 
     def _was_a_try(self, leg: Leg, other: Leg) -> bool:
-        return other.record == leg.record or self._is_the_same_program(leg, other)
+        return other.record == leg.record or (self._ran_here_before(leg, other) and _has_the_command_of(leg, other))
