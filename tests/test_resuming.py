@@ -126,6 +126,19 @@ def test_a_loop_in_a_new_record_and_the_steps_that_a_scaler_skipped():
     assert counts("runs/b") == (80, 1, 20)
 
 
+def test_a_count_on_the_device_is_read_without_a_wait():
+    loop(torch.optim.Adam, 70)
+    model, device = torch.nn.Linear(2, 1), Clock().device()
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    optimizer.state[model.weight]["step"] = torch.empty((), device="meta")  # Reading it would raise.
+    device.read_later = lambda count: torch.tensor(50.0)
+    with cofrecord([CofTimer(device=device)], folder="cof"):
+        for _ in range(30):
+            model(torch.ones(2)).backward()
+            optimizer.step()
+    assert counts("cof") == (80, 1, 20)
+
+
 @pytest.mark.parametrize("steps_done", [-1, 1.5, True, "3"])
 def test_steps_done_is_checked(steps_done):
     with pytest.raises((TypeError, ValueError), match="steps_done"):

@@ -13,7 +13,12 @@ def panels(summary: Summary, phase_colours: Mapping[str, str]) -> Iterator[Panel
     if notes := [f"{label}: {text}" for label, text in (*job.brief(summary), *job.saving(summary))]:
         colours = {**phase_colours, **_COLOURS}
         yield Panel(
-            "The whole job", listing=job.time_table(summary), shares=job.shares(summary), colours=colours, notes=notes
+            "The whole job",
+            listing=job.time_table(summary),
+            shares=job.shares(summary),
+            colours=colours,
+            notes=notes,
+            wide=True,
         )
     if listing := job.segments_table(summary):
-        yield Panel(listing.title, listing=listing)
+        yield Panel(listing.title, listing=listing, wide=True)
