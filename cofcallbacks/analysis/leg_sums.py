@@ -57,7 +57,7 @@ def _ask(*queries: str) -> list[list[Any]]:
 @lru_cache(maxsize=256)
 def _of_rank_zero(key: _Unchanged, last_kept: int) -> list[list[Any]]:
     sources = [(_RankZero(**vars(read_segment(key.record, key.number, only_rank=0))), None)]
-    steps = database.table_query("steps", sources, ["step", "step_s", "host_step_s"])
+    steps = database.table_query("steps", sources)
     return _ask(
         f"""SELECT count(*), coalesce(sum(time_s), 0), coalesce(sum(time_s) FILTER (step > {last_kept}), 0)
             FROM (SELECT step, coalesce(step_s, host_step_s) AS time_s FROM ({steps}))""",
