@@ -151,8 +151,9 @@ def test_a_rank_whose_rank_0_never_comes_ends_with_one_warning(two_ranks, lenien
 
 def test_512_ranks_make_few_calls(monkeypatch):
     monkeypatch.setattr(dist.distributed_c10d, "_get_default_store", dist.HashStore)
-    loop, calls = Loop(CofTimer(), ranks=512), []
-    until_step(0)
+    monkeypatch.setattr(Rendezvous, "locate", lambda self: Place(Path("cof").absolute(), 1, 7))
+    loop, calls, status = Loop(CofTimer(), ranks=512, rank=7), [], Path("cof/segment-1/rank-7/status.json")
+    wait_until(status.exists)
     for name in ("open", "mkdir", "replace", "unlink", "stat"):
         plain = getattr(Path, name)
         monkeypatch.setattr(Path, name, lambda *a, plain=plain, **k: (calls.append(plain), plain(*a, **k))[1])
@@ -161,4 +162,4 @@ def test_512_ranks_make_few_calls(monkeypatch):
     assert calls == []
     loop.recording.close()
     assert [call.__name__ for call in calls] == ["open"] * 4 + ["replace"]  # Steps, spans, host, and the status.
-    assert json.loads(STATUS.read_text())["flush_interval_s"] == 16
+    assert json.loads(status.read_text())["flush_interval_s"] == 16

@@ -66,6 +66,8 @@ def liveness(segment: Segment) -> Liveness:
     worst = max((status.status for status in segment.statuses.values()), key=STATUSES.index, default=None)
     if not is_alive and (not states or worst != "unfinished"):
         return Liveness(None, [])
+    if is_alive and not any(status.beat for status in segment.statuses.values()):
+        return Liveness(None, [])  # In format 1, a rank that hangs writes as one that runs.
     now: list[RankNow] = []
     for rank, status in segment.statuses.items():
         beat, state = status.beat, states.get(rank, ENDED)
@@ -104,7 +106,7 @@ def progress(segment: Segment, live: Live | None) -> Progress | None:
     # The freshest: rank 0 writes most often.
     first = paces[0]
     return {
-        "step": first.steps_done if live == RUNNING else min(pace.steps_done for pace in paces),
+        "step": first.steps_done,
         "total_steps": first.total_steps,
         "eta_s": first.eta_s if live == RUNNING else None,
         "step_s": first.step_s,

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict, deque
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from cofcallbacks.recording.entry import Entry
@@ -46,8 +47,9 @@ class _Turns:
 class Pacer:
     """Entries come on the training thread. Any thread may ask."""
 
-    def __init__(self, job: Job, line: Timeline) -> None:
-        self._job, self._line = job, line
+    def __init__(self, job: Job, line: Timeline, steps_before: Callable[[], int | None] = lambda: None) -> None:
+        """`steps_before`: the job's steps before this training, which a resumed loop's time line does not count."""
+        self._job, self._line, self._steps_before = job, line, steps_before
         self.start_step = 0
         # A step in which the rank was stuck says nothing of those to come.
         self.stuck_step: int | None = None
@@ -91,11 +93,12 @@ class Pacer:
         losses = [loss for step in steps if (loss := step.loss) is not None]
         # Whether it is finite now matters more than whether it was.
         finite = [loss for loss in losses if math.isfinite(loss)] if losses and math.isfinite(losses[-1]) else []
-        total = self._total_steps(steps)
+        uncounted = max(0, (self._steps_before() or 0) - self.start_step)
+        total = self._total_steps(steps, done + uncounted)
         return Pace(
-            steps_done=done,
+            steps_done=done + uncounted,
             total_steps=total,
-            eta_s=self._eta_s(total, done, steps, phase_s),
+            eta_s=self._eta_s(total and total - uncounted, done, steps, phase_s),
             step_s=sum(phase_s.values()) if steps else None,
             samples_per_s=_rate_per_s(steps, "samples"),
             tokens_per_s=_rate_per_s(steps, "tokens"),
@@ -113,10 +116,10 @@ class Pacer:
         warm_from = self.start_step + warmup_steps(steps[-1].step - self.start_step)
         return [step for step in steps if step.step > warm_from and step.start_s >= steps[-1].start_s - _RECENT_S]
 
-    def _total_steps(self, steps: list[Entry]) -> int | None:
+    def _total_steps(self, steps: list[Entry], done: int) -> int | None:
         """None once the run has shown that the plan does not hold."""
         plan = self._job.plan
-        if plan.total_steps is None or self._line.steps_done > plan.total_steps:
+        if plan.total_steps is None or done > plan.total_steps:
             return None
         most = plan.batches_a_step
         return None if most and any(step.micro_batches > most for step in steps) else plan.total_steps

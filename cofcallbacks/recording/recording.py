@@ -78,7 +78,7 @@ class Recording:
         self.counter.on_error = partial(self.record.note_failure, COUNTING, "counting samples and tokens")
         self.curves = Curves(job, self.record, self.probes, self.cost)
         self.is_first_call = previous is None
-        self.resume = Resume(job, self.record)
+        self.resume = resume = Resume(job, self.record)
 
         if self.is_first_call:
             spare_address_space()
@@ -86,7 +86,7 @@ class Recording:
         before_s = previous.timeline.elapsed_s if previous else 0.0
         self.timeline: Timeline = Timeline(job.device, self._take, first, earlier_s, before_s)
         self.hooks = HookTimes(self.timeline, self.record)
-        self.pacer, self._divergence = Pacer(job, self.timeline), Divergence()
+        self.pacer, self._divergence = Pacer(job, self.timeline, lambda: resume.steps_before), Divergence()
         self.vigil = Vigil(job, self.timeline, self.record, self.pacer)
         self.cost.timeline, self.record.progress = self.timeline, self._progress
         self.record.status.status = "unfinished"
