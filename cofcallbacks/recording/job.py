@@ -24,6 +24,7 @@ class Plan:
     validation_batches: float = 0.0
     # When a time limit ends the training, by the device's `now_s`.
     until_s: float | None = None
+    epoch_steps: int | None = None
 
 
 @dataclass

@@ -53,6 +53,9 @@ class Pacer:
         self.start_step = 0
         # A step in which the rank was stuck says nothing of those to come.
         self.stuck_step: int | None = None
+        # The epochs that were seen to begin, and the first steps of the last two.
+        self.epochs = 0
+        self.epoch_starts: deque[int] = deque(maxlen=2)
         self._recent: deque[Entry] = deque(maxlen=_RECENT_STEPS)
         self._turns: dict[str, _Turns] = {}
         # The count and the time of the usual steps, now and at some earlier points.
@@ -61,6 +64,9 @@ class Pacer:
 
     def add_step(self, step: Entry) -> None:
         notes = step.notes
+        if "epoch_start" in notes:
+            self.epochs += 1
+            self.epoch_starts.append(step.step)
         if (
             step.step <= self.start_step + 1
             or step.step == self.stuck_step

@@ -16,11 +16,13 @@ def plan_of(trainer: Any, every_batch_is_a_step: bool, now_s: float) -> Plan:
     is_known = 0 < total < math.inf and not (every_batch_is_a_step and is_bounded_by_steps)
     timers = (callback.time_remaining() for callback in trainer.callbacks if is_a(callback, "Timer"))
     left_s = min((time_s for time_s in timers if time_s is not None), default=None)
+    epoch = trainer.num_training_batches / trainer.accumulate_grad_batches
     return Plan(
         int(total) if is_known else None,
         None if is_bounded_by_steps else trainer.accumulate_grad_batches,
         *_validation(trainer),
         until_s=None if left_s is None else now_s + left_s,
+        epoch_steps=math.ceil(epoch) if 0 < epoch < math.inf else None,
     )
 
 
