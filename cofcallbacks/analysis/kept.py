@@ -1,6 +1,6 @@
 """What the training process keeps from step to step, and which of the recorded holders that is."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +10,7 @@ from cofcallbacks.analysis.growth import Rise, Series, freed_rises, lasting_rise
 from cofcallbacks.analysis.memory import is_the_hosts
 from cofcallbacks.analysis.rows import Rows
 from cofcallbacks.schema.facts import MemoryFacts
-from cofcallbacks.schema.holders import EVALUATIONS, Holder, HolderFacts
+from cofcallbacks.schema.holders import EVALUATIONS, Holder, HolderFacts, culprit
 
 # A trainer's last sample follows its last epoch's end. A loop's may follow the return of the function that leaked.
 _TRAINERS = ("lightning", "transformers")
@@ -29,14 +29,6 @@ class Kept(NamedTuple):
     @property
     def steps_left(self) -> float:
         return max(0.0, self.limit_bytes - self.level_bytes) / self.rise.step_bytes
-
-
-def culprit(holders: Sequence[Holder], on_host: bool) -> Holder | None:
-    """One that accounts for the growth by its size. Failing that, one that keeps graphs, whose size is unknown."""
-    growing = [holder for holder in holders if holder.times > 1 or holder.grew_last_time]
-    by_size = [holder for holder in growing if holder.explains(on_host)]
-    by_graph = [holder for holder in growing if holder.keeps_graphs]
-    return max(by_size or by_graph, key=lambda holder: (holder.gained_bytes(on_host), holder.times), default=None)
 
 
 def epoch_starts(rows: Rows, rank: int) -> Series:

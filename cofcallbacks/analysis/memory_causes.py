@@ -6,11 +6,11 @@ from typing import NamedTuple
 from cofcallbacks.analysis.advice.on_memory import Evidence, Remedy
 from cofcallbacks.analysis.advice.sentences import Sentence
 from cofcallbacks.analysis.advice.voice import Quoted
-from cofcallbacks.analysis.kept import Kept, culprit
+from cofcallbacks.analysis.kept import Kept
 from cofcallbacks.analysis.rows import Rows
 from cofcallbacks.analysis.workers_memory import WorkersGrowth
 from cofcallbacks.schema import MIB
-from cofcallbacks.schema.holders import Holder, HolderFacts
+from cofcallbacks.schema.holders import Holder, HolderFacts, culprit
 from cofcallbacks.schema.status import Setting
 
 PREPROCESS = "preprocess_logits_for_metrics"

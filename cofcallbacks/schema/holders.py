@@ -1,5 +1,7 @@
 """What a look at the process found to hold its memory."""
 
+from collections.abc import Sequence
+
 from msgspec import Struct
 
 from cofcallbacks.schema import PREDICT, TEST, VALIDATION
@@ -38,6 +40,14 @@ class Holder(Struct, omit_defaults=True):
         """Whether it accounts for the process's growth by its size."""
         process_bytes = self.process_host_bytes if on_host else self.process_device_bytes
         return self.gained_bytes(on_host) > process_bytes / 4 > 0
+
+
+def culprit(holders: Sequence[Holder], on_host: bool) -> Holder | None:
+    """One that accounts for the growth by its size. Failing that, one that keeps graphs, whose size is unknown."""
+    growing = [holder for holder in holders if holder.times > 1 or holder.grew_last_time]
+    by_size = [holder for holder in growing if holder.explains(on_host)]
+    by_graph = [holder for holder in growing if holder.keeps_graphs]
+    return max(by_size or by_graph, key=lambda holder: (holder.gained_bytes(on_host), holder.times), default=None)
 
 
 class DatasetObjects(Struct):

@@ -13,7 +13,7 @@ from cofcallbacks.probes.holders.look import Extent, extent_now, starts_of
 from cofcallbacks.probes.holders.roots import Root, frames_from, frames_of_error
 from cofcallbacks.recording.budget import Account
 from cofcallbacks.recording.probe import Context
-from cofcallbacks.schema.holders import EVALUATIONS, DatasetObjects, HolderFacts
+from cofcallbacks.schema.holders import EVALUATIONS, DatasetObjects, Holder, HolderFacts
 
 LOOKS = Account("looks", 0.0002, 1.0)
 # By then the gradients and the optimizer's state exist.
@@ -45,6 +45,10 @@ class HolderSearch:
     @property
     def has_found(self) -> bool:
         return bool(self._steps.holders)
+
+    @property
+    def between_steps(self) -> tuple[Holder, ...]:
+        return self._published_steps
 
     def wants_boundaries(self, step: int) -> bool:
         return step < self._follow_until_step
