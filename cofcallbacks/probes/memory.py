@@ -9,6 +9,7 @@ from cofcallbacks.errors import Unavailable, give_up
 from cofcallbacks.masking import mask_text
 from cofcallbacks.probes import memory_split
 from cofcallbacks.probes.holders.search import HolderSearch
+from cofcallbacks.probes.memory_leak import LeakAlarm
 from cofcallbacks.probes.memory_peak import Peak
 from cofcallbacks.recording.budget import Account
 from cofcallbacks.recording.probe import Position, Probe
@@ -57,6 +58,7 @@ class MemoryProbe(Probe):
         self._latest: Scalars = {}
         self._holders: HolderSearch | None = None
         self._close_steps_left = _CLOSE_STEPS
+        self._alarm: LeakAlarm | None = None
 
     def start(self) -> None:
         if self.context.is_first_call:
@@ -82,6 +84,8 @@ class MemoryProbe(Probe):
             self._note_state(always=self._facts.optimizer_bytes is None)
         if reading := self._sample(OTHER, spans_phases=not self.watching and steps > 0, resting=True):
             self._search(lambda holders: holders.rested(reading, step, steps))
+            if steps >= FIRST_STEPS:
+                self._look_for_a_leak(reading, step)
         is_due = steps < FIRST_STEPS or step % full_steps == 0
         self.watching = self._resets or (is_due and self.context.cost.allows(MEMORY, _SAMPLES_A_FULL_STEP))
         self.wake_step = step + 1 if is_due or self._resets else step - step % resting_steps + resting_steps
@@ -148,6 +152,15 @@ class MemoryProbe(Probe):
         self._facts = MemoryFacts(self.memory.source, self.memory.limit_bytes(), host_limit_bytes())
         device_kind = None if isinstance(self.memory, HostMemory) else self.context.job.tensor_kind
         self._holders = HolderSearch(self.context, self.memory, device_kind)
+        self._alarm = LeakAlarm(self._facts, on_device=device_kind is not None)
+
+    def _look_for_a_leak(self, reading: MemoryReading, step: int) -> None:
+        if alarm := self._alarm:
+            try:
+                alarm.rested(self.context, reading, step, self._holders.between_steps if self._holders else ())
+            except Exception as error:
+                self._alarm = None
+                self.context.out.lack("memory.leak", mask_text(give_up("the warning of a leak", error)))
 
     def _search(self, call: Callable[[HolderSearch], None]) -> None:
         """The look meets objects of every kind. A fault in it must not cost the samples."""
