@@ -83,7 +83,7 @@ def headline(summary: Summary) -> str:
     return ", ".join(parts)
 
 
-def _failure_place(failure: Failure, status: str) -> str:
+def failure_place(failure: Failure, status: str) -> str:
     verb = {"oom": "out of memory", "interrupted": "interrupted"}.get(status, "failed")
     where = [
         f"{word} {place}"
@@ -100,10 +100,10 @@ def failures(summary: Summary) -> list[PlacedFailure]:
     found: list[tuple[str, Failure]] = []
     if later := summary["later_failure"]:
         stage = f" ({later['stage']})" if later["stage"] else ""
-        place = f"Later, in segment {later['segment']}{stage}: {_failure_place(later, later['status'])}"
+        place = f"Later, in segment {later['segment']}{stage}: {failure_place(later, later['status'])}"
         found.append((place, later))
     if failure := summary["failure"]:
-        place = _failure_place(failure, summary["status"])
+        place = failure_place(failure, summary["status"])
         found.append((place[0].upper() + place[1:], failure))
     return [PlacedFailure(place, each["error"], each["traceback"], each.get("advice")) for place, each in found]
 
