@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from cofcallbacks import stderr
-from cofcallbacks.cli import compare, env, export, providers, read, report, run, runs, sql, sweep, ui
+from cofcallbacks.cli import compare, env, export, providers, read, report, run, runs, sql, sweep, ui, watch
 from cofcallbacks.errors import CofError
 from cofcallbacks.schema import VERSION
 
@@ -40,6 +40,7 @@ def _root(
 
 
 app.command("run", context_settings={"allow_interspersed_args": False})(run.run)
+app.command()(watch.watch)
 app.command("list")(providers.providers)
 app.command()(runs.runs)
 for _command in (sweep.sweep, read.read, compare.compare, report.report, ui.ui, sql.sql, export.export, env.env):
