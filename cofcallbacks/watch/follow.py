@@ -80,7 +80,8 @@ class _Watcher:
                     return
                 continue
             how_long = "" if patience_s in (None, math.inf) else f" up to {span(patience_s or 0.0)}"
-            outlet.show(self.view, "" if patience_s is None else f"Waiting{how_long} for it to go on.")
+            is_cut_short = patience_s is not None and self.view.facts["status"] != "completed"
+            outlet.show(self.view, f"Waiting{how_long} for a restart." * is_cut_short)
             outlet.pause(min(_PAUSE_MOST_S, max(_REFRESH_S, (time.process_time() - start_s) / _CPU_SHARE)))
 
     def close(self) -> None:

@@ -24,6 +24,7 @@ from cofcallbacks.watch.view import View
 _NEARLY_FULL = 0.92
 _BAR_CELLS_LEAST, _BAR_CELLS_MOST = 8, 60
 _MILESTONES = 10
+_ALARM_LINES = 6
 
 
 def _word(state: RunState) -> str:
@@ -167,8 +168,11 @@ def _screen(name: str, state: RunState, pen: Pen) -> list[Text]:
     name += f":{state.segment.number}" * (state.segments > 1) + (f" ({stage})" if (stage := _stage(state)) else "")
     word = _word(state)
     lines = [pen.title(name, (word, f"bold {words.style_of(word)}"), _since(state)), pen.line()]
-    lines += _figure_lines(pen, state)
-    notices, rows = words.body(pen, _notices(state), len(state.now), pen.height - len(lines))
+    said = _notices(state)
+    # In a low window, what has gone wrong matters more than the last figures.
+    kept_free = _ALARM_LINES * any(style == BAD for _, _, style in said)
+    lines += _figure_lines(pen, state)[: max(1, pen.height - len(lines) - kept_free)]
+    notices, rows = words.body(pen, said, len(state.now), pen.height - len(lines))
     lines += notices
     if rows:
         late = lags(state.segment)

@@ -14,6 +14,7 @@ from cofcallbacks.watch.pen import BAD, DIM, GOOD, WARN, Pen, span
 Notice = tuple[str, str, str]
 
 _STYLES = {"running": GOOD, "completed": GOOD, "interrupted": WARN, "unfinished": WARN, "waiting": WARN}
+_TABLE_FROM_LINES = 8
 
 
 def style_of(state: str) -> str:
@@ -58,7 +59,7 @@ def notice_lines(pen: Pen, notices: Sequence[Notice], room: int) -> list[Text]:
 
 def body(pen: Pen, notices: Sequence[Notice], rows: int, room: int) -> tuple[list[Text], int]:
     """Shares the room below the figures: the notices' lines, and how many of a table's rows fit under them."""
-    table_least = min(rows + 2, 6, room // 2) if rows else 0
+    table_least = min(rows + 2, 6, room // 2) if rows and room >= _TABLE_FROM_LINES else 0
     lines = notice_lines(pen, notices, room - table_least - 1)
     lines = [pen.line(), *lines] if lines else []
     fit = room - len(lines) - 2  # A blank line, and the header.
