@@ -55,11 +55,11 @@ class Background(Generic[Question, Answer]):
         self._process.start()
         far_end.close()
 
-    def keep_up(self, question: Question) -> None:
+    def keep_up(self, question: Question, hurries_if_new: bool = False) -> None:
         """Takes an answer that has come, and asks again once the work has rested for long enough."""
         if self._open and self._pipe.poll():
             self._receive()
-        if not self._open and time.monotonic() >= self._due_s:
+        if not self._open and (time.monotonic() >= self._due_s or (hurries_if_new and question != self.answered)):
             self._ask(question, is_urgent=False)
 
     def wait_for(self, question: Question) -> None:

@@ -125,7 +125,7 @@ class RunFollower:
     def _summary(self, segment: Segment, is_over: bool, is_last: bool) -> tuple[Summary | None, str | None]:
         reader, question, why_not = self._reader, (segment.number, is_over), "the record is still being read"
         if not is_last:
-            reader.keep_up(question)
+            reader.keep_up(question, hurries_if_new=True)
         elif _table_bytes(segment) <= _WAITED_FOR_BYTES:
             reader.wait_for(question)
         else:

@@ -179,7 +179,7 @@ def _screen(name: str, state: RunState, pen: Pen) -> list[Text]:
         blamed = next((each["rank"] for each in state.findings if each["kind"] in ("hang", "straggler")), None)
         first = laggard_first(state.now, late, blamed if state.live != RUNNING or blamed in late else None)[:rows]
         cells = [_rank_row(each, late.get(each["rank"]), state.memory.get(each["rank"])) for each in first]
-        header = ("rank", "host", "state", "step", "in", "memory", "behind")
+        header = ("rank", "host", "state", "step", "in", "memory", "note")
         lines += [pen.line(), *pen.table(header, cells, right={"rank", "step", "memory"})]
         if rest := len(state.now) - rows:
             lines.append(pen.line((f"and {content.plural(rest, 'more rank')}", DIM)))
