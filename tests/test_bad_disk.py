@@ -16,7 +16,9 @@ from support.commands import python, scalars, wait_until
 from support.records import Loop
 
 from cofcallbacks import CofTimer, load_run
+from cofcallbacks.recording.rendezvous import Rendezvous
 from cofcallbacks.store import writer
+from cofcallbacks.store.writer import Place
 
 STATUS = Path("cof/segment-1/rank-0/status.json")
 

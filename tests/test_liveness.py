@@ -5,10 +5,12 @@ import time
 from pathlib import Path
 
 import pytest
+from support import written
 from support.background import in_the_background
 from support.written import write_segment
 
 from cofcallbacks import load_run
+from cofcallbacks.report import content
 from cofcallbacks.store import paths, silence
 
 DAY_S = 86_400
@@ -24,10 +26,8 @@ def job(ranks=1):
 
 
 def beat(folder, rank=0, off_s=0.0, step=20, **more):
-    """From a machine whose processes cannot be seen."""
     part = folder / f"rank-{rank}"
-    heartbeat = {"process": {"host": "node7", "pid": 4242, "machine": "far"}, "since_s": 1.0, "idle_s": 1.0}
-    heartbeat |= {"limit_s": 30.0, "inode": part.stat().st_ino} | more
+    heartbeat = written.beat(inode=part.stat().st_ino, **more)
     status = paths.read_json(part / "status.json") | {"time_s": time.time() + off_s, "step": step, "beat": heartbeat}
     paths.write_json(part / "status.json", status)
 
@@ -93,8 +93,6 @@ def test_an_overdue_rank_is_stuck_unless_the_one_that_it_may_wait_for_is_in_time
 
 
 def test_a_later_segment_that_is_stuck_is_said_first():
-    from cofcallbacks.report import content
-
     write_segment()
     beat(write_segment(steps=0, status="unfinished").absolute(), step=1, wait=1, doing="loader")
     summary = load_run("cof").summary

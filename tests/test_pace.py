@@ -129,6 +129,12 @@ def test_a_loops_loss_is_without_the_scalers_factor_and_its_time_left_goes_to_th
     assert scalars("cof")["cof_speed/eta_s"][50] == pytest.approx(70, abs=2)
 
 
+def test_a_resumed_loop_counts_the_jobs_steps():
+    run = train([1.0] * 70, total_steps=100, steps_done=30)
+    assert (run.summary["progress"]["step"], run.summary["progress"]["total_steps"]) == (100, 100)
+    assert list(scalars("cof")["cof_speed/eta_s"].values()) == pytest.approx([20, 0], abs=2)
+
+
 @pytest.mark.trainer
 def test_the_loss_of_a_step_is_that_of_all_its_batches(framework):
     trainer, _ = planted.train(framework, [CofTimer()], steps=3, accumulate=2)

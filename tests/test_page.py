@@ -118,7 +118,7 @@ Loop(CofMem()).steps(10, forward=len(sys.argv[1]) / 100).recording.close()
 def test_the_served_page_follows_a_run(served, page):
     loop, address, _ = served
     page.goto(address.geturl())
-    expect(page.locator("header")).to_contain_text("unfinished")
+    expect(page.locator("header")).to_contain_text("running")
     loop.steps(15, forward=0.05).finish()
     expect(page.locator("header")).to_contain_text("25 steps", timeout=60_000)
     expect(page.locator(".chart .plot-container")).to_have_count(1)

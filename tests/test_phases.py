@@ -14,7 +14,7 @@ from cofcallbacks import CofEnergy, CofMem, CofTimer, load_run
 
 pytestmark = pytest.mark.trainer
 
-NOTHING_TO_SAY = {"failure", "later_failure", "later_unfinished", "launcher", "mfu_basis"}
+NOTHING_TO_SAY = {"live", "later_live", "failure", "later_failure", "later_unfinished", "launcher", "mfu_basis"}
 
 DELAYS = {"data": 0.02, "h2d": 0.003, "forward": 0.05, "backward": 0.07, "optimizer": 0.011, "other": 0.013}
 

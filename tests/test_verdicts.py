@@ -12,7 +12,7 @@ from pytest import approx
 from rich.console import Console
 from support import planted
 from support.commands import SCRIPT, cof, run
-from support.written import START_S, change, failure, write_segment
+from support.written import START_S, beat, change, failure, write_segment
 
 from cofcallbacks import CofTimer, load_run
 from cofcallbacks.analysis.comparison import compare
@@ -68,8 +68,8 @@ def test_a_rerun_that_was_killed_is_told_from_one_that_has_just_begun():
     write_segment()
     status = write_segment(steps=0, status="unfinished", step=1, phase="data") / "rank-0/status.json"
     assert terminal().startswith("Later, in segment 2 (fit): failed on rank 0, last seen at step 1, in data: It stop")
-    change(status, time_s=time.time() + 3600)
-    assert terminal().startswith("Segment 2 has no ending: it is still running, or was killed.")
+    change(status, time_s=time.time(), beat=beat())
+    assert terminal().startswith("Segment 2 is still running.")
     assert load_run("cof").summary["later_failure"] is None
 
 
@@ -80,15 +80,16 @@ def test_a_rerun_that_was_killed_is_told_from_one_that_has_just_begun():
         ({"status": "failed", "failure": failure("KeyError")}, False),
         ({"status": "interrupted", "failure": failure("KeyboardInterrupt")}, False),
         ({"status": "unfinished"}, False),
-        ({"status": "unfinished", "time_s": 4e9}, True),
-        ({"status": "unfinished", "time_s": 4e9, "elapsed_s": 60, "phase": "backward"}, False),
+        ({"status": "unfinished", "beat": beat()}, True),
+        ({"status": "unfinished", "beat": beat(wait=1)}, False),
+        ({"status": "unfinished", "beat": None}, False),
         ({"rows": {"steps": 21}}, False),
     ],
-    ids=["completed", "failed", "interrupted", "killed", "running", "hanging", "incomplete"],
+    ids=["completed", "failed", "interrupted", "killed", "running", "hanging", "no heartbeat", "incomplete"],
 )
 def test_no_findings_is_said_only_of_a_whole_record_of_a_run_that_goes_well(facts, is_said):
-    write_segment(**facts)
-    assert load_run("cof").summary["findings"] == []
+    write_segment(**facts, **{"time_s": time.time()} if "beat" in facts else {})
+    assert {each["kind"] for each in load_run("cof").summary["findings"]} <= {"hang"}
     assert ("No findings" in terminal(), "No findings" in page()) == (is_said, is_said)
 
 

@@ -20,6 +20,12 @@ def failure(error, step=1, phase="forward", time_s=START_S):
     return {"step": step, "phase": phase, "time_s": time_s, "error": error, "traceback": f"Traceback\n{error}"}
 
 
+def beat(**more):
+    """From a machine whose processes cannot be seen."""
+    process = {"host": "node7", "pid": 4242, "machine": "far"}
+    return {"process": process, "since_s": 1.0, "idle_s": 1.0, "limit_s": 30.0} | more
+
+
 def write_segment(
     record="cof", steps=20, ranks=1, spans=(), format=2, row=None, manifest=None, tables=None, declared=None, **status
 ):
