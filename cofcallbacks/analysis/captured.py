@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 from msgspec.structs import asdict
 
+from cofcallbacks.analysis import database
 from cofcallbacks.analysis.advice.frameworks import LAUNCHED_TERMS
 from cofcallbacks.analysis.figures import Figures
 from cofcallbacks.analysis.gaps import INCOMPLETE, Gaps
@@ -18,6 +19,10 @@ _TOP = 5
 _MODULES_MOST = 12
 _LINES_A_PHASE = 3
 _LINE_SHARE_LEAST = 0.01
+_COLLECTIVE_TOTALS = """
+    SELECT op, count(*) AS calls, sum(bytes)::BIGINT AS bytes, avg(duration_s) AS mean_duration_s,
+        median(bus_bytes_per_s) AS bus_bytes_per_s
+    FROM given WHERE op IS NOT NULL GROUP BY op ORDER BY op"""
 
 
 def records(table: pd.DataFrame) -> list[dict[str, Any]]:
@@ -42,14 +47,11 @@ def top_kernels(kernels: pd.DataFrame) -> list[dict[str, Any]]:
 
 
 def collective_totals(collectives: pd.DataFrame) -> list[dict[str, Any]]:
-    by_op = collectives.astype({"bytes": float, "duration_s": float, "bus_bytes_per_s": float}).groupby("op")
-    totals = {
-        "calls": by_op.size(),
-        "bytes": by_op["bytes"].sum(min_count=1).astype("Int64"),
-        "mean_duration_s": by_op["duration_s"].mean(),
-        "bus_bytes_per_s": by_op["bus_bytes_per_s"].median(),
-    }
-    return records(pd.DataFrame(totals).reset_index())
+    with database.connect() as connection:
+        connection.register(
+            "given", collectives.astype(dict.fromkeys(("bytes", "duration_s", "bus_bytes_per_s"), float))
+        )
+        return records(connection.execute(_COLLECTIVE_TOTALS).df())
 
 
 def _top_modules(modules: pd.DataFrame) -> list[dict[str, Any]]:
@@ -109,13 +111,19 @@ _DIGESTS = {
     "modules": _top_modules,
     "ops": top_ops,
     "kernels": top_kernels,
-    "collectives": collective_totals,
+    "collectives": records,
     "links": _link_totals,
     "massif": lambda snapshots: {"peak_heap_bytes": int(snapshots["heap_bytes"].max())},
     "callgrind": _callgrind,
     "cachegrind": lambda functions: _top(functions, "d1_misses"),
     "memcheck": _memcheck,
 }
+
+
+def _to_digest(rows: Rows, name: str) -> pd.DataFrame:
+    if name == "collectives" and rows.segment.files(name):  # There are several for each step.
+        return rows.query(_COLLECTIVE_TOTALS, name)
+    return rows.table("stacks" if name == "lines" else name)
 
 
 def add_captured(rows: Rows, gaps: Gaps, figures: Figures) -> None:
@@ -131,7 +139,7 @@ def add_captured(rows: Rows, gaps: Gaps, figures: Figures) -> None:
     remedy = LAUNCHED_TERMS["add_profiler"] if rows.was_launched else "add CofProfiler()"
     no_trace = rows.unmeasured("profile") or f"there is no trace; {remedy}"
     figures.put("gpu", gpu, "the trace holds no GPU kernel" if any(facts.trace for facts in profiles) else no_trace)
-    tables = {name: rows.table("stacks" if name == "lines" else name) for name in _DIGESTS}
+    tables = {name: _to_digest(rows, name) for name in _DIGESTS}
     digests = {name: digest(tables[name]) for name, digest in _DIGESTS.items() if len(tables[name])}
     for name in sorted(name for name in digests if SUMS.get(name, name) in gaps.tables):
         del digests[name]

@@ -102,7 +102,7 @@ def _unit(runs: Sequence[Run]) -> str:
 
 def _spread(run: Run, unit: str) -> Estimate:
     """Of the throughput, relative to its own mean."""
-    counted = run.rows.steady[["step", "step_s"]].assign(steps=1) if unit == "steps" else run.rows.counted(unit)
+    counted = run.rows.steady.assign(steps=1)[["step", "step_s", unit]].dropna()
     by_step = counted.groupby("step").agg(count=(unit, "mean"), step_s=("step_s", "mean")).to_numpy()
     blocks = np.array_split(by_step, min(_BLOCKS, len(by_step)))
     rates = np.array([block[:, 0].sum() / max(block[:, 1].sum(), 1e-12) for block in blocks])

@@ -1,19 +1,30 @@
 """A record's rows as DuckDB queries."""
 
 import glob
-from collections.abc import Mapping, Sequence
+import os
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import duckdb
 
 from cofcallbacks.analysis.columns import sql_names, tables_of
-from cofcallbacks.schema.tables import SUMS, TABLES, Columns
+from cofcallbacks.analysis.new_lines import Part
+from cofcallbacks.schema import MIB
+from cofcallbacks.schema.tables import SUMS, TABLES, Columns, TimedCollectiveRow
 from cofcallbacks.store.reader import Segment
 
 # A segment, and the name of its run where several runs are read together.
 Source = tuple[Segment, str | None]
 
+# A file with its segment, its rank and its run.
+_File = tuple[Path, Segment, int | None, str | None]
+
+# Files of up to this size in all are read in one go.
+SHORT_BYTES_MOST = 64 * MIB
 _FILE = "_cof_file"
+# DuckDB fails where its threads' buffers do not fit into its memory.
+_THREAD_BYTES = 48 * MIB
 
 
 def connect() -> duckdb.DuckDBPyConnection:
@@ -25,6 +36,22 @@ def connect() -> duckdb.DuckDBPyConnection:
     if connection.execute("SELECT current_setting('enable_progress_bar')").fetchall() != [(False,)]:
         connection.execute("SET enable_progress_bar = false")
     return connection
+
+
+class Bounded:
+    """A database that spills what exceeds its memory into a folder that only this user can read."""
+
+    def __init__(self, memory_bytes: int) -> None:
+        self._folder = tempfile.TemporaryDirectory(prefix="cof-")
+        self.connection = connect()
+        threads = max(1, min(os.cpu_count() or 1, memory_bytes // _THREAD_BYTES))
+        self.connection.execute(f"SET threads = least({threads}, current_setting('threads'))")
+        self.connection.execute(f"SET memory_limit = '{memory_bytes}B'")
+        self.connection.execute(f"SET temp_directory = {literal(Path(self._folder.name, 'spilled'))}")
+
+    def close(self) -> None:
+        self.connection.close()
+        self._folder.cleanup()
 
 
 def literal(value: str | Path | int | None) -> str:
@@ -61,11 +88,12 @@ def _scan(files: Sequence[Path], types: Columns, names: Mapping[str, str]) -> st
     return f"(SELECT {_FILE}, {', '.join(values)} FROM read_json_objects({reading}))"
 
 
-def _rows(table: str, sources: Sequence[Source], stored_as: str, columns: Sequence[str] | None = None) -> str:
+def _rows(stored_as: str, sources: Sequence[Source], files: Sequence[_File], columns: Sequence[str] | None) -> str:
+    """In the order of the files, and of the lines in each."""
+    table = "collectives" if stored_as == TimedCollectiveRow.table else stored_as
     types = tables_of([segment for segment, _ in sources])[table]
     names = sql_names(types)
     sql = {column: quoted(name) for column, name in names.items()}
-    files = [(file, segment, rank, run) for segment, run in sources for rank, file in segment.files(stored_as)]
     place = f"{_run_column(sources)}segment, rank"
     wanted = list(columns or types)
     if not files:
@@ -75,17 +103,32 @@ def _rows(table: str, sources: Sequence[Source], stored_as: str, columns: Sequen
         )
     hosts = _host_columns(table, types)
     shown = ", ".join(f"coalesce({sql[c]}, {sql[hosts[c]]}) AS {sql[c]}" if c in hosts else sql[c] for c in wanted)
-    places = ", ".join(
-        f"({literal(file)}, {literal(run)}::VARCHAR, {segment.number}::BIGINT, {literal(rank)}::BIGINT)"
-        for file, segment, rank, run in files
-    )
+    paths, segments, ranks, runs = zip(*files, strict=True)
+
+    # Unlike a join, looking the file up keeps the rows in order.
+    def of_file(values: Sequence[str | int | None], kind: str) -> str:
+        if len(set(values)) == 1:
+            return f"{literal(values[0])}::{kind}"
+        known = ", ".join(map(literal, paths))
+        return f"([{', '.join(map(literal, values))}]::{kind}[])[list_position([{known}], {_FILE})]"
+
+    run = f"{of_file(runs, 'VARCHAR')} AS run, " if _run_column(sources) else ""
+    numbers = [segment.number for segment in segments]
     # A torn line reads as a row of nulls. Every whole row has its first column, on which declarations may differ.
     filled = [next(iter(types))] if table in TABLES else types
     return f"""
-        SELECT {place}, {shown}
-        FROM {_scan([file for file, *_ in files], types, names)}
-        JOIN (VALUES {places}) AS places({_FILE}, run, segment, rank) USING ({_FILE})
+        SELECT {run}{of_file(numbers, "BIGINT")} AS segment, {of_file(ranks, "BIGINT")} AS rank, {shown}
+        FROM {_scan(paths, types, names)}
         WHERE {" OR ".join(f"{sql[column]} IS NOT NULL" for column in filled)}"""
+
+
+def parts_query(stored_as: str, segment: Segment, parts: Sequence[Part], columns: Sequence[str] | None = None) -> str:
+    """The rows of these files, before any is dropped or merged into another table."""
+    return _rows(stored_as, [(segment, None)], [(file, segment, rank, None) for rank, file in parts], columns)
+
+
+def no_rows(table: str, sources: Sequence[Source]) -> str:
+    return _rows(table, sources, [], None)
 
 
 def _sums(table: str, place: str, stored: str) -> str:
@@ -105,32 +148,43 @@ def _sums(table: str, place: str, stored: str) -> str:
         GROUP BY ALL"""
 
 
-def table_query(table: str, sources: Sequence[Source], columns: Sequence[str] | None = None) -> str:
-    run = _run_column(sources)
+def table_query(table: str, sources: Sequence[Source], stored: Callable[[str], str] | None = None) -> str:
+    """`stored` gives the query for the rows in the files of a name, where they are not to be read from there."""
+
+    def in_files(name: str) -> str:
+        in_order = sorted(sources, key=lambda source: (source[1] or "", source[0].number))
+        files = [(file, segment, rank, run) for segment, run in in_order for rank, file in segment.files(name)]
+        return _rows(name, sources, files, None)
+
+    run, stored = _run_column(sources), stored or in_files
     if table in SUMS:
-        return _sums(table, f"{run}segment, rank", _rows(SUMS[table], sources, SUMS[table]))
-    rows = _rows(table, sources, table, columns)
+        return _sums(table, f"{run}segment, rank", stored(SUMS[table]))
+    rows = stored(table)
     if table == "energy":
         # Ranks that share a device each read it. The one that watched it longest speaks for it.
         # The launcher's rows have no rank.
         return f"""
-            WITH rows AS ({rows}), readers AS (
-                SELECT {run}segment, device, rank FROM rows GROUP BY {run}segment, device, rank
+            WITH readers AS (
+                SELECT {run}segment, device, rank FROM ({rows}) GROUP BY {run}segment, device, rank
                 QUALIFY row_number() OVER (PARTITION BY {run}segment, device ORDER BY sum(duration_s) DESC, rank) = 1)
-            SELECT rows.* FROM rows JOIN readers USING ({run}segment, device)
+            SELECT rows.* FROM ({rows}) AS rows JOIN readers USING ({run}segment, device)
             WHERE rows.rank IS NOT DISTINCT FROM readers.rank"""
     if table == "collectives":
         # The Flight Recorder lists them all, and the profiler times a few. Within a step, they pair up in order.
         key = f"{run}segment, rank, step, op, bytes"
         numbered = f"SELECT *, row_number() OVER (PARTITION BY {key} ORDER BY start_s) AS turn FROM"
-        return f"""
-            SELECT * REPLACE (bytes * bus_share / nullif(duration_s, 0) AS bus_bytes_per_s) FROM (
+        if any(segment.files(TimedCollectiveRow.table) for segment, _ in sources):
+            timed = stored(TimedCollectiveRow.table)
+            was_profiled = f"step IN (SELECT step FROM ({timed}))"
+            rows = f"""
                 SELECT listed.* EXCLUDE (turn) REPLACE (coalesce(listed.duration_s, timed.duration_s) AS duration_s)
-                FROM ({numbered} ({rows})) AS listed
-                LEFT JOIN ({numbered} ({_rows(table, sources, "collective_times")})) AS timed USING ({key}, turn))"""
+                FROM ({numbered} ({rows}) WHERE {was_profiled}) AS listed
+                LEFT JOIN ({numbered} ({timed})) AS timed USING ({key}, turn)
+                UNION ALL SELECT * FROM ({rows}) WHERE NOT {was_profiled}"""
+        return f"SELECT * REPLACE (bytes * bus_share / nullif(duration_s, 0) AS bus_bytes_per_s) FROM ({rows})"
     if table == "links":
         # The launcher reads the ports and knows no steps. A window gets the last step that began before its end.
-        steps = _rows("steps", sources, "steps", ["step", "start_s"])
+        steps = f"SELECT {run}segment, rank, step, start_s FROM ({stored('steps')})"
         same_run = "links.run = steps.run AND " if run else ""
         return f"""
             SELECT links.* REPLACE (coalesce(steps.step, 0) AS step, 0::BIGINT AS rank) FROM ({rows}) AS links
@@ -139,10 +193,17 @@ def table_query(table: str, sources: Sequence[Source], columns: Sequence[str] | 
     return rows
 
 
-def count_query(stored_as: str, segment: Segment) -> str:
-    """Each rank, and how many rows of its file can be read, before any is dropped or merged into another table."""
-    table = "collectives" if stored_as == "collective_times" else stored_as
-    return f"SELECT rank, count(*) FROM ({_rows(table, [(segment, None)], stored_as)}) GROUP BY rank"
+def longer_windows(energy: str, times: int) -> str:
+    """Joins about so many windows of a device into one. It has their energy, and the readings of one of them."""
+    summed = ("duration_s", "energy_j", "power_integral_j")
+    sums = (f"CASE WHEN count({name}) = count(*) THEN sum({name}) END AS {name}" for name in summed)
+    read = [name for name in TABLES["energy"] if name not in (*summed, "device", "start_s")]
+    return f"""
+        SELECT segment, rank, device, min(start_s) AS start_s, {", ".join(sums)},
+            max(energy_j / nullif(duration_s, 0)) AS highest_w,
+            {", ".join(f"arg_min_null({name}, hash(start_s)) AS {name}" for name in read)}
+        FROM ({energy})
+        GROUP BY segment, rank, device, floor(start_s / ({times} * (SELECT avg(duration_s) FROM ({energy}))))"""
 
 
 def ordered(table: str, query: str, with_run: bool = False) -> str:

@@ -55,35 +55,42 @@ def _describe(device: str, windows: pd.DataFrame, segment: Segment) -> EnergyDev
     return described
 
 
+def _per_count_j(rows: Rows, count: str, steady_j: float, by_device: list[pd.DataFrame]) -> float | None:
+    if counted := total(rows, rows.steady_sums, count):
+        return steady_j / counted
+    # A step's energy is that of all ranks, so a step that one of them could not count is left out whole.
+    steady = rows.steady[["rank", "step", "start_s", "host_step_s", count]]
+    steady = steady[~steady["step"].isin(steady.loc[steady[count].isna(), "step"])]
+    counted = total(rows, steady, count)
+    return sum(_in_steps_j(windows, steady) for windows in by_device) / counted if counted else None
+
+
+def _in_steps_j(windows: pd.DataFrame, steps: pd.DataFrame) -> float:
+    """In the steps of the rank that read the device, since hosts' clocks differ."""
+    own = steps.loc[steps["rank"] == windows["rank"].iloc[0], ["start_s", "host_step_s"]]
+    return float(np.nansum(_between_j(windows, own["start_s"], own["host_step_s"])))
+
+
 def _add_shares(rows: Rows, figures: Figures, by_device: list[pd.DataFrame]) -> None:
-    by_step_j, by_phase_j = pd.Series(dtype=float), pd.Series(dtype=float)
+    by_phase_j = pd.Series(dtype=float)
     for windows in by_device:
-        # The steps of the rank that read the device, since hosts' clocks differ.
-        rank = windows["rank"].iloc[0]
-        steady, steps, spans = (t[t["rank"] == rank] for t in (rows.steady, rows.steps, rows.phase_spans))
-        steps_j = pd.Series(_between_j(windows, steady["start_s"], steady["host_step_s"]), index=steady["step"])
-        by_step_j = by_step_j.add(steps_j.groupby(level=0).sum(), fill_value=0)
+        steps, spans = (table[table["rank"] == windows["rank"].iloc[0]] for table in (rows.sums, rows.phase_spans))
         spans_j = pd.Series(_between_j(windows, spans["start_s"], spans["host_duration_s"]), index=spans["name"])
         outside_j = spans_j.groupby(level=0).sum()
-        in_steps_s = steps[[f"{phase}_s" for phase in rows.phases_in(rows.steps)]].sum().rename(lambda name: name[:-2])
+        in_steps_s = steps[[f"{phase}_s" for phase in rows.phases_in(rows.sums)]].sum().rename(lambda name: name[:-2])
         in_steps_j = in_steps_s / max(in_steps_s.sum(), 1e-12) * max(0.0, windows["energy_j"].sum() - outside_j.sum())
         by_phase_j = by_phase_j.add(outside_j, fill_value=0).add(in_steps_j, fill_value=0)
     figures.values["energy_j_estimate"] = {phase: float(by_phase_j[phase]) for phase in in_order(by_phase_j.index)}
-    steady = rows.steady
+    steady = rows.steady_sums
     if steady.empty or steady.groupby("rank")["host_step_s"].sum().max() < _SHORTEST_S:
         reason = NO_STEADY_STEPS if steady.empty else "the steady steps took under a second, too short for the sensors"
         figures.lack(NO_STEPS if rows.steps.empty else reason, "j_per_sample", "j_per_token", "j_per_step_estimate")
         return
-    figures.values["j_per_step_estimate"] = float(by_step_j.sum() / steady["step"].nunique())
+    steady_j = sum(_in_steps_j(windows, rows.of_steps.stretches) for windows in by_device)
+    figures.values["j_per_step_estimate"] = steady_j / rows.of_steps.with_a_row["steady"]
     for count in ("sample", "token"):
-        counted, counted_j = None, 0.0
-        if figures[f"{count}s_per_s"]:
-            # A step's energy is that of all ranks, so a step that one of them could not count is left out whole.
-            left_out = steady.loc[steady[f"{count}s"].isna(), "step"]
-            counted = total(rows, steady.loc[~steady["step"].isin(left_out), [f"{count}s"]], f"{count}s")
-            counted_j = by_step_j[~by_step_j.index.isin(left_out)].sum()
-        reason = figures.unmeasured.get(f"{count}s_per_s", f"no {count} was counted")
-        figures.put(f"j_per_{count}", float(counted_j / counted) if counted else None, reason)
+        each_j = _per_count_j(rows, f"{count}s", steady_j, by_device) if figures[f"{count}s_per_s"] else None
+        figures.put(f"j_per_{count}", each_j, figures.unmeasured.get(f"{count}s_per_s", f"no {count} was counted"))
 
 
 def _said(rows: Rows) -> tuple[set[str], dict[str, str]]:
@@ -102,7 +109,7 @@ def _said(rows: Rows) -> tuple[set[str], dict[str, str]]:
 
 
 def add_energy(rows: Rows, gaps: Gaps, figures: Figures) -> None:
-    by_device = {str(device): windows for device, windows in rows.table("energy").groupby("device")}
+    by_device = {str(device): windows for device, windows in rows.energy.groupby("device")}
     described = [_describe(device, w, rows.segment) for device, w in by_device.items()]
     devices = [device for device in described if device["kind"] != "dram"]
     dram = [device for device in described if device["kind"] == "dram"]

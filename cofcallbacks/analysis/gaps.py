@@ -76,7 +76,7 @@ def _check_rank(rows: Rows, rank: int, produced: dict[str, int], gaps: Gaps) -> 
 
 def find_gaps(rows: Rows) -> Gaps:
     segment = rows.segment
-    last_steps: dict[Any, int] = rows.steps.groupby("rank")["step"].max().to_dict()
+    last_steps: dict[Any, int] = rows.sums.groupby("rank")["step"].max().to_dict()
     first_step = int(rows.steps["step"].min()) if last_steps else None
     gaps = Gaps(steps=0 if first_step is None else max(last_steps.values()) - first_step + 1)
     for name in segment.damaged:

@@ -1,10 +1,9 @@
 """The summary's figures of text that a model generated within its training steps."""
 
-import pandas as pd
-
 from cofcallbacks.analysis.figures import Figures
 from cofcallbacks.analysis.gaps import INCOMPLETE, Gaps
 from cofcallbacks.analysis.rows import Rows
+from cofcallbacks.analysis.steps import generates
 from cofcallbacks.analysis.timing import NO_STEPS, sharing_ranks, total, why_no_steps
 from cofcallbacks.schema import GENERATION
 
@@ -12,31 +11,25 @@ NO_GENERATION = "no step generated any token"
 _COUNT, _RATE, _TIME = "generated_tokens", "generated_tokens_per_s", f"{GENERATION}_s"
 
 
-def generates(steps: pd.DataFrame) -> "pd.Series[bool]":
-    """Which of the steps do. Often one generates for the next few too."""
-    has_tokens = steps[_COUNT] > 0
-    return has_tokens | (steps[_TIME] > 0) if _TIME in steps else has_tokens
-
-
 def _rate_per_s(rows: Rows) -> float | None:
     if GENERATION not in rows.step_phases:
         return None
-    steady = rows.steady[["rank", _COUNT, _TIME]].dropna()
+    steady = rows.steady_sums[["rank", _COUNT, _TIME]].dropna()
     by_rank = steady[steady[_TIME] > 0].groupby("rank").sum()
     return float((by_rank[_COUNT] / by_rank[_TIME]).sum() / sharing_ranks(rows)) if len(by_rank) else None
 
 
 def add_generation(rows: Rows, gaps: Gaps, figures: Figures) -> None:
-    steps = rows.steps.loc[generates(rows.steps), ["step", _COUNT]]
+    steps = rows.sums.loc[generates(rows.sums), [_COUNT]]
     if steps.empty:
         unknown = INCOMPLETE if "steps" in gaps.tables else why_no_steps(rows, gaps)
         figures.lack(unknown if unknown and unknown != NO_STEPS else NO_GENERATION, _COUNT, _RATE)
     # Without the manifest, nothing says which ranks share a batch.
-    elif not rows.segment.manifest or rows.steps["rank"].nunique() < rows.segment.ranks:
+    elif not rows.segment.manifest or rows.sums["rank"].nunique() < rows.segment.ranks:
         figures.lack(INCOMPLETE, _COUNT, _RATE)
     else:
-        uncounted = steps.loc[steps[_COUNT].isna(), "step"].nunique()
-        reason = f"{uncounted:,} of the {steps['step'].nunique():,} steps that generated went uncounted"
+        generating, uncounted = (rows.of_steps.with_a_row[kind] for kind in ("generating", "generating uncounted"))
+        reason = f"{uncounted:,} of the {generating:,} steps that generated went uncounted"
         reason += f": {why}" if (why := rows.unmeasured(_COUNT)) else ""
         if "steps" in gaps.tables:
             figures.lack(INCOMPLETE, _COUNT)

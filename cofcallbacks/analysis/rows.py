@@ -1,52 +1,52 @@
 """The tables of one or more segments, as DataFrames."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cache, cached_property
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from functools import cache, cached_property, partial
 from typing import Any
 
-import duckdb
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
 from cofcallbacks.analysis import database
-from cofcallbacks.analysis.columns import sql_names, tables_of
-from cofcallbacks.analysis.held_up import move_waits
+from cofcallbacks.analysis.columns import tables_of
 from cofcallbacks.analysis.phases import step_phases
+from cofcallbacks.analysis.reading import AtOnce, InPieces, fetch_numbers
+from cofcallbacks.analysis.steps import Layout, Steps
 from cofcallbacks.errors import InputError, suggest
-from cofcallbacks.schema import DATA, FORMAT, STARTUP, warmup_steps
+from cofcallbacks.schema import DATA, FORMAT, STARTUP
 from cofcallbacks.schema.status import Manifest, SomeFacts
-from cofcallbacks.schema.tables import SUMS, TABLES, SqlType
+from cofcallbacks.schema.tables import SUMS
 from cofcallbacks.store.reader import Segment
 
-Connect = Callable[[], AbstractContextManager[duckdb.DuckDBPyConnection]]
-
-_COUNTS = ("micro_batches", "samples", "tokens", "padded_tokens", "generated_tokens")
-_FLAGS = ("epoch_start", "compiled", "profiled", "non_finite")
-_STEP_COLUMNS = ("step", "start_s", *_COUNTS, "elements", "host_step_s", "gc_s", "own_s", *_FLAGS)
+ENERGY_ROWS_MOST = 250_000
 _COUNTED_LEAST = 0.5
 # In a loop, a step without a count has often trained on an earlier step's batch, and so is unlike the counted ones.
 _COUNTED_LEAST_IN_A_LOOP = 0.9
+_HELD_IN_FULL = ("host", "stacks", "ops", "kernels", "modules", "recompiles", "hook_calls")
 _PROVIDERS = {"CofTimer": "time", "CofMem": "mem", "CofEnergy": "energy"}
-_LAGS = ("lag_forward_s", "lag_backward_s")
 
 
-def read_table(name: str, segments: Sequence[Segment], connect: Connect = database.connect) -> pd.DataFrame:
+def read_table(name: str, segments: Sequence[Segment]) -> pd.DataFrame:
     tables = tables_of(segments)
     if name not in tables:
         raise InputError(f"There is no table {name!r}. {suggest(name, tables)}")
     query = database.ordered(name, database.table_query(name, [(segment, None) for segment in segments]))
-    with connect() as connection:
+    with database.connect() as connection:
         table = connection.execute(query).df()
     table.columns = pd.Index(["segment", "rank", *tables[name]])  # Unlike SQL, pandas tells names apart by case.
     return table
 
 
+def _is_long(segment: Segment) -> bool:
+    parts = (part for table in ("steps", "energy", "collectives") for part in segment.files(table))
+    return sum(file.stat().st_size for _, file in parts) > database.SHORT_BYTES_MOST
+
+
 class Rows:
     """One segment's rows, read once for the summary, the findings and the page."""
 
-    def __init__(self, segment: Segment) -> None:
+    def __init__(self, segment: Segment, reading: AtOnce | None = None) -> None:
         self.segment = segment
         # With the defaults, where the segment's own is lost.
         self.manifest = segment.manifest or Manifest(FORMAT)
@@ -54,100 +54,102 @@ class Rows:
         self.was_launched = bool(segment.launchers) or any(status.launched for status in segment.statuses.values())
         self.step_phases = step_phases([segment])
         self.columns = tables_of([segment])
-        self._times = [f"{name}_s" for name in ("step", *self.step_phases)]
         self._tables: dict[str, pd.DataFrame] = {}
         self._counts: dict[str, dict[Any, int]] = {}
-        self._connect: Connect = database.connect
+        self._reading = reading or (InPieces(is_followed=False) if _is_long(segment) else AtOnce())
 
-    @contextmanager
-    def in_one_database(self) -> Iterator[None]:
-        """For reading many tables. Starting DuckDB takes longer than reading a short run's."""
-        with database.connect() as connection:
-            self._connect = lambda: nullcontext(connection)
-            try:
-                yield
-            finally:
-                self._connect = database.connect
+    def in_one_database(self) -> AbstractContextManager[object]:
+        """For reading many tables."""
+        return self._reading.connected()
+
+    def query(self, sql: str, table: str) -> pd.DataFrame:
+        """For sums over a table that may be too long to hold. `sql` calls it `given`."""
+        with self._reading.connected() as connection:
+            return connection.execute(f"WITH given AS ({self._table_query(table)}) {sql}").df()
+
+    def _table_query(self, name: str) -> str:
+        stored = partial(self._reading.stored, self.segment)
+        # No analysis needs the steps of the links' windows, and finding them would read every step again.
+        return stored(name) if name == "links" else database.table_query(name, [(self.segment, None)], stored)
 
     def table(self, name: str) -> pd.DataFrame:
+        """In full, so not for `steps`, `energy` or `collectives`."""
         if name not in self._tables:
+            names = pd.Index(["segment", "rank", *self.columns[name]])
             # Most tables of most runs are empty, and asking DuckDB takes some milliseconds each time.
-            empty = pd.DataFrame(columns=["segment", "rank", *self.columns[name]])
             has_rows = self.segment.files(SUMS.get(name, name))
-            self._tables[name] = read_table(name, [self.segment], self._connect) if has_rows else empty
+            table = self.query(database.ordered(name, "FROM given"), name) if has_rows else pd.DataFrame(columns=names)
+            table.columns = names
+            self._tables[name] = table
         return self._tables[name]
+
+    @cached_property
+    def of_steps(self) -> Steps:
+        layout = Layout(tuple(self.step_phases), self.on_device, self.manifest.framework)
+        with self._reading.connected():
+            if self.segment.files("spans"):
+                spans = self.query(database.ordered("spans", "FROM given WHERE kind = 'phase'"), "spans")
+            else:
+                spans = self.table("spans")
+            return self._reading.steps(self.segment, layout, spans.drop(columns=["segment", "kind"]))
 
     @property
     def steps(self) -> pd.DataFrame:
-        """Only the columns that analysis uses, plus `warm_up` and `steady`. The steady rows come first, in no order."""
-        return self._steps_and_spans[0]
-
-    @property
-    def phase_spans(self) -> pd.DataFrame:
-        return self._steps_and_spans[1]
-
-    @cached_property
-    def _steps_and_spans(self) -> tuple[pd.DataFrame, pd.DataFrame]:
-        steps, spans = self._read_steps(), self.table("spans")
-        # Only Accelerate's loaders hold a collective. Any other's wait is its own, even while another rank is late.
-        loads_alone = self.manifest.framework not in ("accelerate", "transformers")
-        phases = [phase for phase in self.step_phases if not (loads_alone and phase == DATA)]
-        return steps, move_waits(steps, spans[spans["kind"] == "phase"], phases)
-
-    def _read_steps(self) -> pd.DataFrame:
-        steps = self._read_numbers("steps", (*_STEP_COLUMNS, *self._times, *(_LAGS if self.on_device else ())))
-        first, last = (steps["step"].min(), steps["step"].max()) if len(steps["step"]) else (0, 0)
-        steps["warm_up"] = steps["step"] < first + warmup_steps(int(last - first) + 1)
-        # One rank that compiles or profiles holds up all the others.
-        disturbed = np.isin(steps["step"], steps["step"][steps["compiled"] | steps["profiled"]])
-        steps["steady"] = ~steps["warm_up"] & ~disturbed & ~np.isnan(steps["step_s"])
-        # Swapping the few other rows to the end makes `steady` a slice. A copy of a million rows takes 0.2 s.
-        edge = int(steps["steady"].sum())
-        early, late = np.flatnonzero(~steps["steady"][:edge]), edge + np.flatnonzero(steps["steady"][edge:])
-        for column in steps.values():
-            column[early], column[late] = column[late], column[early]
-        return pd.DataFrame(steps, copy=False)
+        """Of a long record only some, with the first and the last. Take totals, counts and means from `sums`."""
+        return self.of_steps.kept
 
     @cached_property
     def steady(self) -> pd.DataFrame:
-        return self.steps.iloc[: self.steps["steady"].sum()]
+        """Of a long record, an even sample."""
+        return self.steps.iloc[: (self.steps["steady"] & self.steps["sampled"]).sum()]
+
+    @property
+    def sums(self) -> pd.DataFrame:
+        """Of all steps. A row holds `weight` like steps of one rank, up to `step`."""
+        return self.of_steps.sums
 
     @cached_property
+    def steady_sums(self) -> pd.DataFrame:
+        return self.steady if self.sums is self.steps else self.sums[self.sums["steady"]]
+
+    @property
+    def phase_spans(self) -> pd.DataFrame:
+        return self.of_steps.phase_spans
+
+    @property
     def epoch_starts(self) -> pd.DataFrame:
-        return self.steps.loc[self.steps["epoch_start"], ["rank", "step"]]
+        return self.of_steps.epoch_starts
 
     @cached_property
     def memory(self) -> pd.DataFrame:
         """The samples' levels, in the order in which each rank took them."""
         names = ("step", "start_s", "ma_bytes", "mm_bytes", "mr_bytes", "rss_bytes", "resting")
-        return pd.DataFrame(self._read_numbers("memory", names)).sort_values(["rank", "start_s", "step", "mm_bytes"])
+        with self._reading.connected() as connection:
+            query = database.ordered("memory", self._table_query("memory"))
+            result = connection.execute(f"SELECT rank, {', '.join(names)} FROM ({query})")
+            return pd.DataFrame(fetch_numbers(result, names, self.columns["memory"]), copy=False)
 
-    def untimed_steps(self) -> pd.DataFrame:
-        """The host's times of the steps that got no events. They are rare, so `steps` lacks these columns."""
-        hosts = [f"host_{name}" for name in self._times]
-        if self.steps["step_s"].notna().all():
-            return pd.DataFrame(columns=hosts, dtype=float)
-        steps = pd.DataFrame(self._read_numbers("steps", ["step_s", *hosts]))
-        return steps[steps["step_s"].isna()]
+    @cached_property
+    def energy(self) -> pd.DataFrame:
+        """Each device's windows, with `highest_w`. A long record's are joined into longer ones."""
+        if not self.segment.files("energy"):
+            return self.table("energy")
+        with self._reading.connected():
+            times = -(-sum(self.counts("energy").values()) // ENERGY_ROWS_MOST)
+            if times > 1:
+                return self.query(database.ordered("energy", database.longer_windows("FROM given", times)), "energy")
+            windows = self.table("energy")
+        return windows.assign(highest_w=windows["energy_j"] / windows["duration_s"])
 
     def step_medians(self, names: Sequence[str]) -> list[float]:
-        """Of columns that `steps` lacks. A step without a value counts as 0."""
-        numbers = self._read_numbers("steps", names)
-        return [float(np.median(np.nan_to_num(numbers[name]))) for name in names]
-
-    def _read_numbers(self, table: str, names: Sequence[str]) -> dict[str, NDArray[Any]]:
-        """As arrays of plain floats and flags, in no order."""
-        with self._connect() as connection:
-            fetched = connection.execute(database.table_query(table, [(self.segment, None)], names)).fetchnumpy()
-        types, in_sql = self.columns[table], sql_names(self.columns[table])
-        numbers = {name: _plain(name, types[name], fetched.pop(in_sql[name])) for name in names}
-        return {"rank": np.ma.getdata(fetched["rank"]), **numbers}
+        """A step without a value counts as 0."""
+        return [float(self.steps[name][self.steps["sampled"]].fillna(0).median()) for name in names]
 
     @cached_property
     def covered_s(self) -> "pd.Series[float]":
         """By rank, the host's time that has rows."""
         in_spans_s = self.phase_spans.groupby("rank")["host_duration_s"].sum().astype(float)
-        return self.steps.groupby("rank")["host_step_s"].sum().add(in_spans_s, fill_value=0)
+        return self.sums.groupby("rank")["host_step_s"].sum().add(in_spans_s, fill_value=0)
 
     @cached_property
     def outside_spans(self) -> pd.DataFrame:
@@ -177,12 +179,12 @@ class Rows:
 
         @cache
         def ranks_with(phase: str) -> set[int]:
-            steps, spans = self.steps, self.phase_spans
+            steps, spans = self.sums, self.phase_spans
             in_steps = steps.loc[steps[f"{phase}_s"] > 0, "rank"].unique() if phase in self.step_phases else ()
             return {*in_steps, *spans.loc[spans["name"] == phase, "rank"]}
 
         # Beside ranks that wrote steps, one that wrote none shows nothing of what it could see.
-        with_steps = set(self.steps["rank"].unique())
+        with_steps = set(self.sums["rank"].unique())
         return {
             phase: reason
             for rank, status in reversed(self.segment.statuses.items())
@@ -197,23 +199,26 @@ class Rows:
         return [phase for phase, s in times_s.items() if (s > 0 if phase in self.unseen else s.notna()).any()]
 
     def counted(self, count: str) -> pd.DataFrame:
-        """The steady steps that have the count. None at all where they are too few to stand for the run."""
-        steady = self.steady[["rank", "step", "step_s", count]]
+        """The steady sums that have the count. None at all where they are too few to stand for the run."""
+        steady = self.steady_sums[["rank", "step_s", "weight", count]]
         known = steady[count].notna()
         is_a_loop = any(DATA in status.unseen for status in self.segment.statuses.values())
         least = _COUNTED_LEAST_IN_A_LOOP if is_a_loop else _COUNTED_LEAST
-        return steady if known.all() else steady[known & (known.mean() >= least)]
+        return steady if known.all() else steady[known & (np.average(known, weights=steady["weight"]) >= least)]
 
     def counts(self, name: str) -> dict[Any, int]:
         """By rank, how many rows of a table's file can be read. A table that we hold anyway is not read again."""
         if name not in self._counts:
-            # Energy's rows are thinned, the collectives' times are merged, and no analysis holds a probe's own table.
-            if name == "energy" or name not in TABLES:
-                with self._connect() as connection:
-                    counts = dict(connection.execute(database.count_query(name, self.segment)).fetchall())
+            if name == "steps":
+                counts = self.sums.groupby("rank")["weight"].sum().to_dict()
+            elif name == "memory":
+                counts = self.memory["rank"].value_counts().to_dict()
+            elif name in _HELD_IN_FULL:
+                counts = self.table(name)["rank"].value_counts().to_dict()
             else:
-                held = self.steps if name == "steps" else self.memory if name == "memory" else self.table(name)
-                counts = held["rank"].value_counts().to_dict()
+                with self._reading.connected() as connection:
+                    stored = self._reading.stored(self.segment, name)
+                    counts = dict(connection.execute(f"SELECT rank, count(*) FROM ({stored}) GROUP BY rank").fetchall())
             self._counts[name] = counts
         return self._counts[name]
 
@@ -231,13 +236,3 @@ class Rows:
     def unmeasured(self, name: str) -> str | None:
         reasons = (status.unmeasured.get(name) for status in self.segment.statuses.values())
         return next(filter(None, reasons), None)
-
-
-def _plain(name: str, kind: SqlType, column: Any) -> NDArray[Any]:
-    if name == "step":
-        return np.ma.getdata(column)
-    if kind == "BOOLEAN":
-        return np.ma.filled(column, False)
-    values = np.ma.getdata(column).astype(float, copy=False)
-    values[np.ma.getmask(column)] = np.nan  # In place: a copy of each column doubles the time and the memory.
-    return values

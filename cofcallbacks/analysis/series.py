@@ -3,9 +3,8 @@
 import numpy as np
 import pandas as pd
 
+from cofcallbacks.analysis.condensed import POINTS_MOST
 from cofcallbacks.analysis.rows import Rows
-
-POINTS_MOST = 600
 
 
 def _buckets(x: "pd.Series[int]") -> "pd.Series[int]":
@@ -19,20 +18,21 @@ def phases_over_steps(rows: Rows) -> pd.DataFrame:
 
     The warm-up and the profiled steps are left out: their spikes are expected, and would flatten all else.
     """
-    steps = rows.steps[rows.steps["step_s"].notna() & ~rows.steps["warm_up"] & ~rows.steps["profiled"]]
+    steps = rows.of_steps.course
+    steps = steps[steps["step_s"].notna() & ~steps["warm_up"] & ~steps["profiled"]]
     if steps.empty:
         return pd.DataFrame()
     columns = [f"{phase}_s" for phase in rows.phases_in(steps)]
     groups = steps.groupby(_buckets(steps["step"]))
     slowest = steps.loc[groups["step_s"].idxmax()]
-    means = groups[columns].sum().div(groups.size(), axis=0)
+    means = groups[columns].sum().div(groups["weight"].sum(), axis=0)
     return means.assign(step_s=slowest["step_s"].to_numpy(), slowest_step=slowest["step"].to_numpy())
 
 
 def phases_by_rank(rows: Rows) -> pd.DataFrame:
-    columns = [f"{phase}_s" for phase in rows.phases_in(rows.steady)]
-    groups = rows.steady.groupby("rank")
-    return groups[columns].sum().div(groups.size(), axis=0)
+    columns = [f"{phase}_s" for phase in rows.phases_in(rows.steady_sums)]
+    groups = rows.steady_sums.groupby("rank")
+    return groups[columns].sum().div(groups["weight"].sum(), axis=0)
 
 
 def memory_over_steps(rows: Rows) -> pd.DataFrame:
@@ -47,10 +47,10 @@ def memory_over_steps(rows: Rows) -> pd.DataFrame:
 
 def power_over_time(rows: Rows) -> dict[str, "pd.Series[float]"]:
     """By device, or as the highest of each kind where there are many: watts by seconds since the start."""
-    windows = rows.table("energy")
+    windows = rows.energy
     if windows.empty:
         return {}
     second = (windows["start_s"] + windows["duration_s"] / 2 - windows["start_s"].min()).round().astype(int)
     name = windows["device"] if windows["device"].nunique() <= 8 else "highest " + windows["kind"]
-    highest_w = (windows["energy_j"] / windows["duration_s"]).groupby([name, _buckets(second)]).max()
+    highest_w = windows["highest_w"].groupby([name, _buckets(second)]).max()
     return {str(device): watts.droplevel(0) for device, watts in highest_w.groupby(level=0)}

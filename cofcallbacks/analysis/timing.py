@@ -58,19 +58,20 @@ def _open_phases_s(rows: Rows, status: RankStatus, open_s: float) -> dict[str, f
 
 def phase_totals_s(rows: Rows) -> dict[str, float]:
     """Each phase's total, as the mean over the ranks that wrote rows."""
-    steps, spans = rows.steps, rows.phase_spans
+    steps, spans = rows.sums, rows.phase_spans
     totals = _totals_s(steps, spans, rows.step_phases, "")
     host_s = rows.covered_s
     if rows.on_device:
         # Stretches that got no events share out, by the host's clock, the time that the device's clock leaves over.
-        untimed = _totals_s(rows.untimed_steps(), spans[spans["duration_s"].isna()], rows.step_phases, "host_")
+        untimed_steps, untimed_spans = steps[steps["step_s"].isna()], spans[spans["duration_s"].isna()]
+        untimed = _totals_s(untimed_steps, untimed_spans, rows.step_phases, "host_")
         if untimed.sum() > 0:
             totals = totals.add(untimed * max(0.0, host_s.sum() - totals.sum()) / untimed.sum(), fill_value=0)
     totals_s = {str(phase): float(total) for phase, total in totals.items()}
     if any(status.status == "unfinished" for status in rows.segment.statuses.values()):
         # Rows may be newer than their status, and have a phase that it does not list yet.
         unlisted_s = steps["step_s"].sum() - sum(steps[f"{phase}_s"].sum() for phase in rows.step_phases)
-        if unlisted_s > _ROUNDING_S * len(steps):
+        if unlisted_s > _ROUNDING_S * steps["weight"].sum():
             totals_s[OTHER] = totals_s.get(OTHER, 0.0) + float(unlisted_s)
     for rank, status in rows.segment.statuses.items():
         # A killed rank wrote no row for the step or the span that it was in.
@@ -82,9 +83,11 @@ def phase_totals_s(rows: Rows) -> dict[str, float]:
     return {phase: totals_s[phase] / ranks for phase in in_order(totals_s)}
 
 
-def spread_s(times_s: "pd.Series[float]") -> Spread:
-    p50, p95 = np.percentile(times_s, [50, 95])
-    return {"mean": float(times_s.mean()), "p50": float(p50), "p95": float(p95), "max": float(times_s.max())}
+def _spread_s(rows: Rows, column: str) -> Spread:
+    """Over the steady steps. One that lacks the phase counts as 0."""
+    p50, p95 = np.percentile(rows.steady[column].fillna(0), [50, 95])
+    mean = rows.steady_sums[column].sum() / rows.steady_sums["weight"].sum()
+    return {"mean": float(mean), "p50": float(p50), "p95": float(p95), "max": float(rows.of_steps.longest_s[column])}
 
 
 def sharing_ranks(rows: Rows) -> float:
@@ -142,13 +145,13 @@ def _add_phases(rows: Rows, figures: Figures, voice: Voice, no_steps: str | None
 
 
 def _add_mfu(rows: Rows, figures: Figures, no_steady: str | None) -> None:
-    flops, steady = next(iter(rows.facts(FlopsFacts).values()), None), rows.steady
+    flops, steady = next(iter(rows.facts(FlopsFacts).values()), None), rows.steady_sums
     figures.values["mfu_basis"] = asdict(flops) if flops else None
     if no_steady or not flops:
         figures.lack(no_steady or rows.unmeasured("mfu") or rows.absent("CofTimer"), "mfu")
         return
     counted = steady if flops.per == "steps" else rows.counted(flops.per)
-    units = len(counted) if flops.per == "steps" else counted[flops.per].sum()
+    units = counted["weight" if flops.per == "steps" else flops.per].sum()
     mfu = float(np.float64(units) * flops.flops / flops.peak_flops / max(counted["step_s"].sum(), 1e-12))
     reason = f"the FLOPs are known per {flops.per}, and those were not counted"
     figures.put("mfu", mfu if len(counted) else None, reason)
@@ -157,11 +160,11 @@ def _add_mfu(rows: Rows, figures: Figures, no_steady: str | None) -> None:
 def _why_uncounted(rows: Rows, count: str, voice: Voice) -> str:
     said = (status.why_uncounted.get(count) for status in rows.segment.statuses.values())
     reason = rows.unmeasured(COUNTING) or next(filter(None, said), voice.say([_UNCOUNTED[count]]))
-    unknown = rows.steps[count].isna()
+    unknown = rows.sums[count].isna()
     if unknown.all() or not unknown.any():
         return reason
-    steps = rows.steps["step"]
-    return f"{steps[unknown].nunique():,} of {steps.nunique():,} steps went uncounted: {reason}"
+    steps = rows.of_steps.with_a_row
+    return f"{steps[f'without {count}']:,} of {steps['any']:,} steps went uncounted: {reason}"
 
 
 def _add_own_cost(rows: Rows, figures: Figures) -> None:
@@ -172,7 +175,7 @@ def _add_own_cost(rows: Rows, figures: Figures) -> None:
 
 
 def add_timing(rows: Rows, gaps: Gaps, figures: Figures, voice: Voice) -> None:
-    steps, steady = rows.steps, rows.steady
+    steps, steady = rows.sums, rows.steady_sums
     figures.values["steps"] = gaps.steps
     no_steps = why_no_steps(rows, gaps)
     if gaps.in_time:
@@ -180,8 +183,8 @@ def add_timing(rows: Rows, gaps: Gaps, figures: Figures, voice: Voice) -> None:
     else:
         _add_phases(rows, figures, voice, no_steps)
     no_steady = no_steps or (NO_STEADY_STEPS if steady.empty else None)
-    figures.put("step_s", None if no_steady else spread_s(steady["step_s"]), no_steady or "")
-    figures.values["phase_s"] = {phase: spread_s(steady[f"{phase}_s"].fillna(0)) for phase in rows.phases_in(steady)}
+    figures.put("step_s", None if no_steady else _spread_s(rows, "step_s"), no_steady or "")
+    figures.values["phase_s"] = {phase: _spread_s(rows, f"{phase}_s") for phase in rows.phases_in(steady)}
     lacking = "some ranks wrote no steps" if 0 < steps["rank"].nunique() < rows.segment.ranks else None
     # Only the manifest says which ranks share a batch.
     if not rows.segment.manifest and not any(status.ranks == 1 for status in rows.segment.statuses.values()):
@@ -197,7 +200,7 @@ def add_timing(rows: Rows, gaps: Gaps, figures: Figures, voice: Voice) -> None:
         figures.put(f"{count}_per_s", None if no_rate else rate_per_s(rows, count), no_rate or uncounted)
     _add_mfu(rows, figures, no_steady)
     _add_own_cost(rows, figures)
-    if rows.on_device and (untimed := int(steps["step_s"].isna().sum())):
+    if rows.on_device and (untimed := int(steps.loc[steps["step_s"].isna(), "weight"].sum())):
         figures.unmeasured["device_times"] = f"{untimed} steps got no events, and have the host's times only"
     kind = rows.manifest.device_kind
     if kind != "cpu" and not rows.on_device:

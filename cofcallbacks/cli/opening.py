@@ -1,5 +1,7 @@
 """Opens whatever a path holds: one record, or a sweep. Only a sweep loads the sweep package."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -18,6 +20,16 @@ def open_tables(path: Path, segment: SegmentChoice) -> Tables:
     from cofcallbacks.sweep.tables import sweep_tables
 
     return sweep_tables(path, segment)
+
+
+def followed_page(path: Path, segment: SegmentChoice) -> Callable[[], "Page"]:
+    """It makes the first page, so that a bad path is an error now and not in the browser."""
+    from cofcallbacks.report.latest_page import LatestPage
+
+    if not is_sweep(path):
+        return LatestPage(load_run(path, segment).path, segment)
+    page_of(path, segment)
+    return partial(page_of, path, segment)
 
 
 def page_of(path: Path, segment: SegmentChoice) -> "Page":

@@ -1,10 +1,13 @@
 import decimal
+import json
 import math
+from collections.abc import Iterator
+from itertools import islice
 from typing import Annotated
 
 import typer
 
-from cofcallbacks.cli.options import AsJson, RunOrSweepPath, SegmentName, path_and_segment, print_json
+from cofcallbacks.cli.options import AsJson, RunOrSweepPath, SegmentName, path_and_segment
 
 _ROWS_PRINTED = 1000
 
@@ -20,18 +23,25 @@ def sql(
     from cofcallbacks.report.content import Listing
     from cofcallbacks.report.terminal import console, print_listing
 
-    columns, rows = open_tables(*path_and_segment(path, segment)).query(query)
+    columns, rows = open_tables(*path_and_segment(path, segment)).stream(query)
     if as_json:
         # A join gives some names twice, and an object can hold each only once.
         keys = [name if columns.index(name) == place else f"{name}_{place}" for place, name in enumerate(columns)]
-        print_json([dict(zip(keys, map(_for_json, row), strict=True)) for row in rows])
+        _print_as_they_come(dict(zip(keys, map(_for_json, row), strict=True)) for row in rows)
         return
-    out = console()
-    print_listing(
-        out, Listing("", columns, [list(map(_for_people, row)) for row in rows[:_ROWS_PRINTED]]), titled=False
-    )
-    if len(rows) > _ROWS_PRINTED:
-        out.print(f"... and {len(rows) - _ROWS_PRINTED:,} more rows. --json prints them all.")
+    out, shown = console(), [list(map(_for_people, row)) for row in islice(rows, _ROWS_PRINTED)]
+    print_listing(out, Listing("", columns, shown), titled=False)
+    if more := sum(1 for _ in rows):
+        out.print(f"... and {more:,} more rows. --json prints them all.")
+
+
+def _print_as_they_come(rows: Iterator[dict[str, object]]) -> None:
+    """As one JSON array."""
+    before = "["
+    while batch := list(islice(rows, _ROWS_PRINTED)):
+        print(before, json.dumps(batch, indent=2, default=str)[1:-2], sep="", end="")
+        before = ","
+    print("[]" if before == "[" else "\n]")
 
 
 def _for_json(value: object) -> object:

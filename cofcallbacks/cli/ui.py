@@ -1,3 +1,4 @@
+import signal
 import sys
 from typing import Annotated
 
@@ -12,12 +13,12 @@ def ui(
     segment: SegmentName = None,
 ) -> None:
     """Serve the panels on 127.0.0.1, following a live run."""
-    from cofcallbacks.cli.opening import page_of
+    from cofcallbacks.cli.opening import followed_page
     from cofcallbacks.report.server import PanelServer
 
-    path, choice = path_and_segment(path, segment)
-    page_of(path, choice)  # A bad path is an error now, not in the browser.
-    with PanelServer(port, lambda: page_of(path, choice)) as server:
+    # Exiting in order removes the temporary files.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    with PanelServer(port, followed_page(*path_and_segment(path, segment))) as server:
         print(server.address, flush=True)
         print("Only this address, with its token, opens the page. Ctrl-C stops it.", file=sys.stderr)
         server.serve_forever()

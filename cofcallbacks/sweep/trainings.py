@@ -41,7 +41,7 @@ def _read(segment: Segment) -> _Training:
         raise NotWhole(f"segment {segment.number}: {summary['unmeasured']['rows']}")
     if summary["status"] == "unfinished":
         raise NotWhole(f"segment {segment.number} has no end")
-    return _Training(summary, rows.steady["step"].nunique())
+    return _Training(summary, rows.of_steps.with_a_row["steady"])
 
 
 def _weighted(pairs: Iterable[tuple[float | None, float | None]]) -> float | None:

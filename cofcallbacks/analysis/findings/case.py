@@ -10,10 +10,11 @@ import pandas as pd
 from cofcallbacks.analysis.advice.sentences import Sentence
 from cofcallbacks.analysis.advice.voice import Quoted
 from cofcallbacks.analysis.findings.blame import Code
-from cofcallbacks.analysis.generation import generates
 from cofcallbacks.analysis.inside import LAUNCH, WARM_UP
 from cofcallbacks.analysis.rows import Rows
+from cofcallbacks.analysis.steps import generates
 from cofcallbacks.analysis.summary_types import Place, Summary
+from cofcallbacks.analysis.typical import STALL_LEAST_S, Typical
 from cofcallbacks.schema import OTHER, STARTUP
 from cofcallbacks.schema.code import MAIN
 from cofcallbacks.schema.status import Setting
@@ -22,7 +23,6 @@ from cofcallbacks.schema.status import Setting
 LOST_LEAST_S = 0.5
 
 _STALL_FACTOR = 3
-_STALL_LEAST_S = 0.1
 _FEW = 0.1
 _PLATEAU_STEPS_LEAST = 10
 
@@ -64,7 +64,7 @@ class Case:
         self.code = Code(rows)
         # By phase, of the usual steps and of all. Many rules ask, and a run may have millions.
         self._means_s: dict[str, list[float]] = {}
-        self.generates = bool(generates(rows.steps).any())
+        self.generates = bool(generates(rows.sums).any())
         self.wall_s = summary["wall_s"] or 0.0
         # On an accelerator that we have no clock for, the host's phases say little about where the time goes.
         self.phases_are_true = rows.on_device or rows.manifest.device_kind == "cpu"
@@ -94,8 +94,15 @@ class Case:
 
     @cached_property
     def steps(self) -> pd.DataFrame:
+        return self._without_us(self.rows.steps)
+
+    @cached_property
+    def sums(self) -> pd.DataFrame:
+        return self.steps if self.rows.sums is self.rows.steps else self._without_us(self.rows.sums)
+
+    def _without_us(self, steps: pd.DataFrame) -> pd.DataFrame:
         """Without our own cost, which lies in `other`. A device's clock may have seen less of it than the host's."""
-        steps = self.rows.steps.copy(deep=False)
+        steps = steps.copy(deep=False)
         # What one rank could not see counts as `other` on all, or that rank would seem to differ from the rest.
         for column in (f"{phase}_s" for phase in self.rows.step_phases if phase in self.rows.unseen and phase != OTHER):
             steps["other_s"], steps[column] = steps["other_s"].add(steps[column], fill_value=0), np.nan
@@ -110,7 +117,8 @@ class Case:
         """Our cost on one rank holds up the others, in that step or in the next."""
         if self.rows.segment.ranks < 2 or slow.empty:
             return pd.Series(False, index=slow.index)
-        costs = pd.concat([rows[["step", "own_s"]].astype(float) for rows in (self.steps, self.rows.phase_spans)])
+        both = (self.rows.of_steps.own_costs, self.rows.phase_spans)
+        costs = pd.concat([rows[["step", "own_s"]].astype(float) for rows in both])
         own_s = costs.groupby("step")["own_s"].max()
         waits_s = slow["step"].map(own_s).fillna(0) + (slow["step"] - 1).map(own_s).fillna(0)
         return waits_s > self.excess_s(slow) / 2
@@ -121,13 +129,7 @@ class Case:
 
     @cached_property
     def _typical_s(self) -> "pd.Series[float]":
-        """For each step, what one like it takes. A step that generates for the next few is no stall among those."""
-        times_s, kinds, plain = self.steps["step_s"], generates(self.steps), self._settled & ~self.steps["compiled"]
-        with_s, without_s = (times_s[plain & like].median() for like in (kinds, ~kinds))
-        work = next((self.steps[count] for count in ("padded_tokens", "elements") if self.steps[count].any()), None)
-        # A long batch is no stall, and attention grows with the square of its length.
-        longer = 1.0 if work is None else (work / work.median()).fillna(1).clip(lower=1) ** 2
-        return pd.Series(np.where(kinds, with_s, without_s), index=self.steps.index) * longer
+        return Typical.of(self.steps).times_s(self.steps)
 
     def excess_s(self, steps: pd.DataFrame) -> "pd.Series[float]":
         """Not a column, since a phase of the user's may have any column's name."""
@@ -135,12 +137,12 @@ class Case:
 
     @cached_property
     def stalls(self) -> pd.DataFrame:
-        """The slowest rank's row of each step that is far slower than the rest."""
+        """The slowest rank's row of each step that is far slower than the rest. It stands for `weight` such steps."""
         steps, typical_s = self.steps, self._typical_s
         # One recompile in the first steps is how dynamo learns which sizes vary.
         recompiled = self.rows.table("recompiles")["step"].unique()
         is_judged = self._settled | (steps["step"].isin(recompiled) & (len(recompiled) > 1))
-        is_slow = steps["step_s"] > np.maximum(_STALL_FACTOR * typical_s, typical_s + _STALL_LEAST_S)
+        is_slow = steps["step_s"] > np.maximum(_STALL_FACTOR * typical_s, typical_s + STALL_LEAST_S)
         # Steps that stay slow to the end are a slowdown.
         last_quick = steps.loc[~is_slow | steps["compiled"], "step"].max()
         is_plateau = (steps["step"] > last_quick) & (steps["step"].max() - last_quick >= _PLATEAU_STEPS_LEAST)
@@ -151,7 +153,7 @@ class Case:
         slow = slow.loc[working_s.groupby(slow["step"]).idxmax()]
         # Frequent slow steps are the run's nature, not stalls, unless we know their cause.
         explained = slow["epoch_start"] | slow["compiled"] | (slow["gc_s"] > self.excess_s(slow) / 2)
-        are_few = (~explained).sum() <= max(2, _FEW * self.summary["steps"])
+        are_few = slow["weight"][~explained].sum() <= max(2, _FEW * self.summary["steps"])
         return pd.DataFrame(slow if are_few else slow[explained])
 
     @cached_property
@@ -183,8 +185,9 @@ class Case:
     def over_the_run_s(self, *phases: str) -> float:
         """What the phases cost in all, had every step been a usual one, and never more than they really did."""
         for phase in set(phases) - self._means_s.keys():
-            both = (self.usual, self.steps)
-            self._means_s[phase] = [steps[f"{phase}_s"].sum() / max(1, steps["step_s"].count()) for steps in both]
+            usual_s = self.usual[f"{phase}_s"].sum() / max(1, len(self.usual))
+            timed = self.sums["weight"][self.sums["step_s"].notna()].sum()
+            self._means_s[phase] = [usual_s, self.sums[f"{phase}_s"].sum() / max(1, timed)]
         per_step_s = min(sum(self._means_s[phase][at] for phase in phases) for at in (0, 1))
         return float(min(per_step_s * self.summary["steps"], self.wall_s))
 

@@ -42,7 +42,7 @@ def _causes(windows: pd.DataFrame) -> "pd.Series[str]":
 
 
 def throttled(case: Case) -> Finding | None:
-    windows = case.rows.table("energy")
+    windows = case.rows.energy
     if windows.empty:
         return None
     speed = windows["sm_clock_mhz"] / windows["sm_clock_max_mhz"]

@@ -28,7 +28,7 @@ def _symptoms(case: Case, host: Host, held: "pd.Series[float]") -> tuple[list[Ev
     # A steady load slows every step alike, and so explains no stall.
     usual = case.usual.sort_values("step")
     stalls, usually = case.stalls, held_in(usual)
-    excess_s = case.excess_s(stalls)
+    excess_s = case.excess_s(stalls) * stalls["weight"]
     if len(stalls) and excess_s[held_in(stalls) >= usually.median() + _SHARE_LEAST].sum() > excess_s.sum() / 2:
         evidence, kinds = [Evidence.STALLS_THEN], [*kinds, "stall"]
     fifth = max(1, len(usual) // 5)
@@ -80,7 +80,7 @@ def _quota_used_up(case: Case, host: Host) -> Finding | None:
     if host.facts.quota_cpus is None:
         return None
     # The kernel's count is generous. What we lost is in the thread's wait for a CPU, or in its wait for the workers.
-    windows, steps = host.windows, case.steps
+    windows, steps = host.windows, case.sums
     for_workers = (windows["workers"] > 0) * steps["data_s"].sum() / max(steps["step_s"].sum(), 1e-9)
     held = pd.Series(np.minimum(windows["throttled_share"], windows["cpu_wait_share"].fillna(1) + for_workers))
     return _contention(case, host, held, [Evidence.QUOTA_USED_UP], Remedy.MORE_QUOTA, quota_cpus=host.facts.quota_cpus)

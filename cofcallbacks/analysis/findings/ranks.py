@@ -21,6 +21,15 @@ def _outlier(times_s: "pd.Series[float]") -> tuple[int, float]:
     return rank, float(times_s[rank] - times_s.drop(rank).median())
 
 
+def _in_collectives_s(case: Case) -> "pd.Series[float]":
+    """By rank, the median of each step's longest collective."""
+    if not case.rows.segment.files("collectives"):
+        return pd.Series(dtype=float)
+    longest = "SELECT rank, max(duration_s) AS time_s FROM given WHERE duration_s IS NOT NULL GROUP BY rank, step"
+    medians = f"SELECT rank, median(time_s) AS time_s FROM ({longest}) GROUP BY rank ORDER BY rank"
+    return case.rows.query(medians, "collectives").set_index("rank")["time_s"]
+
+
 def _late(case: Case, found: Finding, phase: str) -> Finding:
     main, workers = (case.usual_stacks(phase, process, found.rank) for process in (MAIN, WORKER))
     lines = lines_of_loading(main, workers) if phase == DATA else blame(main[is_chore(main)], among=main)
@@ -50,8 +59,7 @@ def straggler(case: Case) -> Finding | None:
     step_s = by_rank["step_s"].median()
     suspects = [(phase, *_outlier(by_rank[f"{phase}_s"])) for phase in phases]
     # The rank that arrives last has the shortest collectives.
-    timed = case.rows.table("collectives").dropna(subset="duration_s")
-    in_collectives_s = timed.groupby(["rank", "step"])["duration_s"].max().groupby("rank").median().astype(float)
+    in_collectives_s = _in_collectives_s(case)
     if len(in_collectives_s) == len(by_rank):
         suspects.append((BACKWARD, *_outlier(-in_collectives_s)))
     for phase, rank, delay_s in suspects:

@@ -35,7 +35,7 @@ def _recorded(case: Case, name: str) -> object:
 
 def anomaly_detection(case: Case) -> Finding | None:
     facts = _facts(case)
-    share = min(1.0, facts.anomaly_s / max(case.steps.groupby("rank")["host_step_s"].sum().max(), 1e-9))
+    share = min(1.0, facts.anomaly_s / max(case.sums.groupby("rank")["host_step_s"].sum().max(), 1e-9))
     if facts.anomaly_s < LOST_LEAST_S / 2 or share < 0.05:
         return None
     # The checks for NaN lie somewhere in backward. Beside a long one, that bound would promise far too much.

@@ -33,7 +33,7 @@ def _as_recompiles(case: Case, found: Finding) -> Finding:
 
 
 def _with_cause(case: Case, found: Finding, stalls: pd.DataFrame, phase: str) -> Finding:
-    excess_s, lost_s = case.excess_s(stalls), found.lost_s or 0.0
+    excess_s, lost_s = case.excess_s(stalls) * stalls["weight"], found.lost_s or 0.0
     if excess_s[stalls["compiled"]].sum() > lost_s / 2:
         return _as_recompiles(case, found)
     main, workers = (case.code.in_phase(phase, process) for process in (MAIN, WORKER))
@@ -41,7 +41,7 @@ def _with_cause(case: Case, found: Finding, stalls: pd.DataFrame, phase: str) ->
         each[each["step"].isin(stalls["step"]) & (each["step"] == each["last_step"])] for each in (main, workers)
     )
     lines = lines_of_loading(main, workers) if phase == DATA else blame(main)
-    if stalls["gc_s"].sum() > lost_s / 2 and lines.call != "gc.collect":
+    if (stalls["gc_s"] * stalls["weight"]).sum() > lost_s / 2 and lines.call != "gc.collect":
         remedy, change = freezing(case)
         return found._replace(evidence=[Evidence.STALLS_IN_GC], remedies=[remedy], change=change)
     is_restart = phase == DATA and excess_s[stalls["epoch_start"]].sum() > lost_s / 2
@@ -74,14 +74,14 @@ def _with_cause(case: Case, found: Finding, stalls: pd.DataFrame, phase: str) ->
 
 def stall(case: Case) -> Finding | None:
     stalls = case.stalls
-    excess_s = case.excess_s(stalls)
-    if (lost_s := excess_s.sum()) < LOST_LEAST_S:
+    excess_s, weights = case.excess_s(stalls), stalls["weight"]
+    if (lost_s := (excess_s * weights).sum()) < LOST_LEAST_S:
         return None
-    if stalls["step_s"].sum() - waited_s(case, stalls).sum() < (stalls["step_s"] - excess_s).sum() + lost_s / 3:
+    if lost_s - (waited_s(case, stalls) * weights).sum() < lost_s / 3:
         return None  # The machine was busy just then.
     worst = stalls.loc[excess_s.sort_values().index].iloc[-1]
     phase = case.grown_phase(stalls, case.usual)
-    figures: Figures = {"stalls": len(stalls), "steps": case.summary["steps"], "lost_s": lost_s, "phase": phase}
+    figures: Figures = {"stalls": int(weights.sum()), "steps": case.summary["steps"], "lost_s": lost_s, "phase": phase}
     figures |= {"step": int(worst["step"]), "step_s": worst["step_s"], "usual_s": worst["step_s"] - excess_s.max()}
     return _with_cause(case, Finding("stall", [], [], figures, lost_s), stalls, phase)
 
@@ -104,7 +104,9 @@ def padding(case: Case) -> Finding | None:
     if case.generates:  # The counts are of prompts, or of answers that ended early. No collator mends either.
         return None
     counted = case.usual[["tokens", "padded_tokens"]].dropna()
-    tokens, padded = counted["tokens"].sum(), counted["padded_tokens"].sum()
+    # A long record's usual steps are a sample.
+    scale = case.rows.steady_sums["weight"].sum() / max(1, len(case.rows.steady))
+    tokens, padded = scale * counted["tokens"].sum(), scale * counted["padded_tokens"].sum()
     share = 1 - tokens / padded if padded > 0 and len(counted) >= len(case.usual) / 2 else 0.0
     lost_s = share * case.over_the_run_s(FORWARD, BACKWARD, FORWARD_BACKWARD)
     if not (share >= 0.3 and lost_s >= LOST_LEAST_S):
