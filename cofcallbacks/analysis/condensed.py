@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from cofcallbacks.analysis.steps import COUNTS, Layout, Steps, generates
+from cofcallbacks.analysis.steps import COUNTS, Layout, Numbers, Steps, generates
 from cofcallbacks.analysis.typical import STALL_LEAST_S, Typical
 from cofcallbacks.schema import GENERATION, LOSS_CHECK_STEPS
 
@@ -40,31 +41,59 @@ def _joined(tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
     return pd.concat([table for table in tables if len(table)] or tables[:1])
 
 
+def _cells(keys: NDArray[np.int64]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """A number from 0 on for each row's key, and a row of each number."""
+    cells, known = pd.factorize(keys)
+    rows = np.empty(len(known), np.intp)
+    rows[cells] = np.arange(len(cells))
+    return cells, rows
+
+
+def _sums(steps: pd.DataFrame, names: Sequence[str], cells: NDArray[np.intp]) -> Numbers:
+    """NaN where a cell has no value at all. It takes a fifth of the time of a groupby, and this is most of the work."""
+    starts = np.flatnonzero(np.diff(cells, prepend=-1))
+
+    def summed(values: NDArray[Any]) -> NDArray[Any]:
+        return np.bincount(cells[starts], np.add.reduceat(values, starts, dtype=float))
+
+    sums = {"weight": summed(steps["weight"].to_numpy()).astype(int)}
+    for name in names:
+        is_null = np.isnan(values := steps[name].to_numpy())
+        if is_null.all():
+            sums[name] = np.full(len(sums["weight"]), np.nan)
+        elif is_null.any():
+            sums[name] = np.where(summed(~is_null), summed(np.where(is_null, 0, values)), np.nan)
+        else:
+            sums[name] = summed(values)
+    return sums
+
+
 def _summed(steps: pd.DataFrame, layout: Layout) -> pd.DataFrame:
     traits = [steps["steady"], generates(steps), *(steps[name].isna() for name in ("step_s", *COUNTS))]
     traits += [steps[f"{GENERATION}_s"] > 0] if GENERATION in layout.phases else []
     kinds = steps["rank"].to_numpy()
     for trait in traits:
         kinds = 2 * kinds + trait.to_numpy()
-    groups = steps.groupby(kinds)
-    sums = groups[[*layout.amounts, "weight"]].sum(min_count=1)
-    return pd.concat([groups[["rank", "step", "steady"]].max(), sums], axis=1)
+    cells, firsts = _cells(kinds)
+    last_steps = steps["step"].groupby(cells).max().to_numpy()
+    places = {name: steps[name].to_numpy()[firsts] for name in ("rank", "steady")} | {"step": last_steps}
+    return pd.DataFrame(places | _sums(steps, layout.amounts, cells))
 
 
 def _course(steps: pd.DataFrame, halvings: int, layout: Layout) -> pd.DataFrame:
-    steps = steps.reset_index(drop=True)
-    groups = steps.groupby(steps["step"].to_numpy() >> halvings)
-    slowest = steps[["step", "step_s", "warm_up", "profiled"]].iloc[groups["step_s"].idxmax().to_numpy(int)]
-    sums = groups[[*layout.times[1:], "weight"]].sum(min_count=1)
-    return pd.concat([slowest.set_axis(sums.index), sums], axis=1)
+    cells, _ = _cells(steps["step"].to_numpy() >> halvings)
+    slowest = pd.Series(steps["step_s"].to_numpy()).groupby(cells).idxmax().to_numpy(int)
+    places = {name: steps[name].to_numpy()[slowest] for name in ("step", "step_s", "warm_up", "profiled")}
+    return pd.DataFrame(places | _sums(steps, layout.times[1:], cells))
 
 
 def _stretches(steady: pd.DataFrame) -> pd.DataFrame:
-    steady = steady[["rank", "start_s", "host_step_s"]].dropna()
-    steady = steady.iloc[np.lexsort((steady["start_s"], steady["rank"]))]
-    gaps_s = steady["start_s"].diff() - steady["host_step_s"].shift()
-    firsts = np.flatnonzero(~(gaps_s.abs() <= _ADJOINING_S) | (steady["rank"].diff() != 0))
-    return steady.iloc[firsts].assign(host_step_s=np.add.reduceat(steady["host_step_s"].to_numpy(), firsts))
+    """A rank's rows come in long runs that are in order, which is enough to make the stretches few."""
+    ranks, starts_s, times_s = (steady[name].to_numpy() for name in ("rank", "start_s", "host_step_s"))
+    adjoins = (np.abs(np.diff(starts_s) - times_s[:-1]) <= _ADJOINING_S) & (np.diff(ranks) == 0) & (times_s[1:] >= 0)
+    firsts = np.flatnonzero(np.append(True, ~adjoins)[: len(steady)])
+    lengths_s = np.add.reduceat(times_s, firsts)
+    return pd.DataFrame({"rank": ranks[firsts], "start_s": starts_s[firsts], "host_step_s": lengths_s})
 
 
 def _slow(steps: pd.DataFrame, typical: Typical) -> pd.DataFrame:

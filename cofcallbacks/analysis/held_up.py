@@ -62,16 +62,20 @@ def _take_in_steps(steps: pd.DataFrame, early: pd.DataFrame, phases: Sequence[st
     return waits_s["step_s"]
 
 
+def can_wait(steps: pd.DataFrame, spans: pd.DataFrame) -> bool:
+    return bool(spans["name"].isin(_TURNS).any()) and steps["rank"].nunique() > 1
+
+
 def move_waits(steps: pd.DataFrame, spans: pd.DataFrame, step_phases: Sequence[str]) -> pd.DataFrame:
     """Takes the waits out of `steps`, in place. Returns the spans, with one for each wait that names `waited_for`.
 
     The columns of the host's clock stay as they were written, since they say when things happened.
     """
     spans = spans.assign(waited_for=float("nan"))
-    if not spans["name"].isin(_TURNS).any() or len(ranks := steps["rank"].unique().tolist()) < 2:
+    if not can_wait(steps, spans):
         return spans
     spans = spans.astype({"duration_s": float})
-    early, shares = _behind(spans, ranks)
+    early, shares = _behind(spans, steps["rank"].unique().tolist())
     if early.empty:
         return spans
     behind_s = early["left_s"].copy()

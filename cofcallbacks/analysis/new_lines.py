@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -67,14 +67,10 @@ class NewLines:
     def unread(self) -> list[Part]:
         return [(place.rank, path) for path, place in self._places.items() if place.read_bytes < place.size_bytes]
 
-    def copy(self, parts: Iterable[Part], folder: Path) -> list[Part]:
-        """The next piece of each of these files, as a file in `folder`, since DuckDB reads no part of one."""
-        piece_bytes, pieces = max(min(_PIECE_LEAST_BYTES, PIECES_BYTES), PIECES_BYTES // len(self._places)), []
-        for rank, path in parts:
-            if text := self._next(path, piece_bytes):
-                pieces.append((rank, folder / f"{len(pieces)}.jsonl"))
-                pieces[-1][1].write_bytes(text)
-        return pieces
+    def pieces(self, parts: Iterable[Part]) -> Iterator[tuple[int | None, bytes]]:
+        """The next piece of each of these files, with its rank."""
+        piece_bytes = max(min(_PIECE_LEAST_BYTES, PIECES_BYTES), PIECES_BYTES // len(self._places))
+        return ((rank, text) for rank, path in parts if (text := self._next(path, piece_bytes)))
 
     def _next(self, path: Path, piece_bytes: int) -> bytes:
         place = self._places[path]

@@ -3,11 +3,11 @@
 import math
 import tempfile
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import duckdb
 import numpy as np
@@ -17,8 +17,8 @@ from numpy.typing import NDArray
 from cofcallbacks.analysis import database
 from cofcallbacks.analysis.columns import sql_names, tables_of
 from cofcallbacks.analysis.new_lines import NewLines, Part
-from cofcallbacks.analysis.step_stream import StepStream
-from cofcallbacks.analysis.steps import Layout, Numbers, Steps
+from cofcallbacks.analysis.step_stream import NO_STEP, StepStream
+from cofcallbacks.analysis.steps import Layout, Numbers, Steps, all_of
 from cofcallbacks.schema import MIB
 from cofcallbacks.schema.tables import Columns, SqlType
 from cofcallbacks.store.reader import Segment
@@ -26,10 +26,16 @@ from cofcallbacks.store.reader import Segment
 _MEMORY_BYTES = 192 * MIB
 
 
-def fetch_numbers(result: duckdb.DuckDBPyConnection, names: Sequence[str], types: Columns) -> Numbers:
+def fetch_numbers(
+    result: duckdb.DuckDBPyConnection, names: Sequence[str], types: Columns, with_empty: bool = True
+) -> Numbers:
     fetched, in_sql = result.fetchnumpy(), sql_names(types)
-    numbers = {name: _plain(name, types[name], fetched.pop(in_sql[name])) for name in names}
-    return {"rank": np.ma.getdata(fetched["rank"]), **numbers}
+    numbers = {"rank": np.ma.getdata(fetched["rank"])}
+    for name in names:
+        column = fetched.pop(in_sql[name])
+        if with_empty or name in ("step", "step_s") or types[name] == "BOOLEAN" or not np.ma.getmask(column).all():
+            numbers[name] = _plain(name, types[name], column)
+    return numbers
 
 
 def _plain(name: str, kind: SqlType, column: Any) -> NDArray[Any]:
@@ -45,8 +51,37 @@ def _plain(name: str, kind: SqlType, column: Any) -> NDArray[Any]:
 def _read_steps(
     connection: duckdb.DuckDBPyConnection, segment: Segment, parts: Sequence[Part], layout: Layout
 ) -> Numbers:
-    query = database.parts_query("steps", segment, parts, layout.columns)
-    return fetch_numbers(connection.execute(query), layout.columns, tables_of([segment])["steps"])
+    def read(names: Sequence[str]) -> Numbers:
+        result = connection.execute(database.parts_query("steps", segment, parts, names))
+        return fetch_numbers(result, names, tables_of([segment])["steps"], with_empty=False)
+
+    numbers = read(layout.usual_columns)
+    is_untimed = (numbers["step"] != NO_STEP) & np.isnan(numbers["step_s"])
+    return read(layout.columns) if layout.usual_columns != layout.columns and is_untimed.any() else numbers
+
+
+def _as_a_file(rank: int | None, text: bytes, folder: Path) -> Part:
+    """DuckDB reads no part of a file."""
+    with tempfile.NamedTemporaryFile(dir=folder, suffix=".jsonl", delete=False) as file:
+        file.write(text)
+    return rank, Path(file.name)
+
+
+def _join(pieces: Iterable[tuple[int | None, bytes]], file: IO[bytes]) -> list[int]:
+    """Into one file, in which a mark ends each piece, since DuckDB takes milliseconds to open each of many."""
+    ranks = []
+    file.seek(0)  # Writing over the last pieces is quicker than filling a new file.
+    for rank, text in pieces:
+        file.writelines([text, b'\n{"step":%d}\n' % NO_STEP])
+        ranks.append(rank or 0)
+    file.truncate()
+    file.flush()
+    return ranks
+
+
+def _with_ranks(numbers: Numbers, ranks: Sequence[int]) -> Numbers:
+    is_a_mark = numbers["step"] == NO_STEP
+    return numbers | {"rank": np.array(ranks, int).take(is_a_mark.cumsum() - is_a_mark, mode="clip")}
 
 
 class AtOnce:
@@ -77,10 +112,8 @@ class AtOnce:
         return database.parts_query(name, segment, segment.files(name))
 
     def steps(self, segment: Segment, layout: Layout, spans: pd.DataFrame) -> Steps:
-        stream = StepStream(layout)
         with self.connected() as connection:
-            stream.add(_read_steps(connection, segment, segment.files("steps"), layout), spans)
-        return stream.steps(spans)
+            return all_of(_read_steps(connection, segment, segment.files("steps"), layout), spans, layout)
 
 
 class InPieces(AtOnce):
@@ -125,7 +158,7 @@ class InPieces(AtOnce):
                 connection.execute(f"CREATE OR REPLACE TABLE {table} AS {database.parts_query(name, segment, [])}")
             while lines.unread:
                 with tempfile.TemporaryDirectory(prefix="cof-") as folder:
-                    pieces = lines.copy(lines.unread, Path(folder))
+                    pieces = [_as_a_file(*piece, Path(folder)) for piece in lines.pieces(lines.unread)]
                     connection.execute(f"INSERT INTO {table} {database.parts_query(name, segment, pieces)}")
         self._copied[name] = lines, columns
         return f"SELECT * FROM {table}"
@@ -154,18 +187,19 @@ class InPieces(AtOnce):
         def next_rows() -> Numbers:
             behind_step = min(reached[rank] for rank, _ in lines.unread)
             behind = [part for part in lines.unread if reached[part[0]] <= behind_step + stride_steps]
-            with tempfile.TemporaryDirectory(prefix="cof-") as folder:
-                return _read_steps(connection, segment, lines.copy(behind, Path(folder)), stream.layout)
+            parts = [(0, Path(file.name))] if (ranks := _join(lines.pieces(behind), file)) else []
+            return _with_ranks(_read_steps(connection, segment, parts, stream.layout), ranks)
 
-        with ThreadPoolExecutor(1) as parser:
+        with tempfile.NamedTemporaryFile(prefix="cof-", suffix=".jsonl") as file, ThreadPoolExecutor(1) as parser:
             coming = parser.submit(next_rows) if lines.unread else None
             while coming:
                 numbers = coming.result()
-                by_rank = pd.Series(numbers["step"]).groupby(numbers["rank"])
+                is_a_step = numbers["step"] != NO_STEP
+                by_rank = pd.Series(numbers["step"][is_a_step]).groupby(numbers["rank"][is_a_step])
                 reached |= by_rank.max().to_dict()
                 stride_steps = max(by_rank.size(), default=0)
                 unread_from_step = min((reached[rank] for rank, _ in lines.unread), default=math.inf)
                 coming = parser.submit(next_rows) if lines.unread else None
                 stream.reached = dict(reached)
-                if len(numbers["step"]):
+                if is_a_step.any():
                     stream.add(numbers, spans, unread_from_step)

@@ -14,11 +14,13 @@ from cofcallbacks.analysis.phases import step_phases
 from cofcallbacks.analysis.reading import AtOnce, InPieces, fetch_numbers
 from cofcallbacks.analysis.steps import Layout, Steps
 from cofcallbacks.errors import InputError, suggest
-from cofcallbacks.schema import DATA, FORMAT, STARTUP
+from cofcallbacks.schema import DATA, FORMAT, MIB, STARTUP
 from cofcallbacks.schema.status import Manifest, SomeFacts
 from cofcallbacks.schema.tables import SUMS
 from cofcallbacks.store.reader import Segment
 
+# Up to here, holding every step is quicker than condensing them.
+WHOLE_ROWS_MOST, _WHOLE_BYTES_MOST = 1_000_000, 640 * MIB
 ENERGY_ROWS_MOST = 250_000
 _COUNTED_LEAST = 0.5
 # In a loop, a step without a count has often trained on an earlier step's batch, and so is unlike the counted ones.
@@ -39,8 +41,13 @@ def read_table(name: str, segments: Sequence[Segment]) -> pd.DataFrame:
 
 
 def _is_long(segment: Segment) -> bool:
-    parts = (part for table in ("steps", "energy", "collectives") for part in segment.files(table))
-    return sum(file.stat().st_size for _, file in parts) > database.SHORT_BYTES_MOST
+    def size_bytes(*tables: str) -> int:
+        return sum(file.stat().st_size for table in tables for _, file in segment.files(table))
+
+    # Format 1 counted no rows.
+    rows = sum(status.rows.get("steps", 0) if status.rows else status.step for status in segment.statuses.values())
+    has_many_steps = rows > WHOLE_ROWS_MOST or size_bytes("steps") > _WHOLE_BYTES_MOST
+    return has_many_steps or size_bytes("energy", "collectives") > database.SHORT_BYTES_MOST
 
 
 class Rows:
@@ -85,7 +92,8 @@ class Rows:
 
     @cached_property
     def of_steps(self) -> Steps:
-        layout = Layout(tuple(self.step_phases), self.on_device, self.manifest.framework)
+        has_stacks = self.on_device and bool(self.segment.files("stacks"))
+        layout = Layout(tuple(self.step_phases), self.on_device, self.manifest.framework, has_stacks)
         with self._reading.connected():
             if self.segment.files("spans"):
                 spans = self.query(database.ordered("spans", "FROM given WHERE kind = 'phase'"), "spans")

@@ -1,7 +1,6 @@
 """What analysis keeps of a segment's steps, and how it comes from rows that are all at hand."""
 
 from collections import Counter
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,10 +8,10 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from cofcallbacks.analysis.held_up import move_waits
-from cofcallbacks.schema import DATA, GENERATION, warmup_steps
+from cofcallbacks.schema import DATA, GENERATION, OPTIMIZER, warmup_steps
 from cofcallbacks.schema.tables import LAG_PHASES
 
-# A table's columns, as plain floats and flags. Only `rank` and `step` are integers.
+# A table's columns, as plain floats and flags. Only `rank` and `step` are integers. One without any value may lack.
 Numbers = dict[str, NDArray[Any]]
 
 COUNTS = ("micro_batches", "samples", "tokens", "padded_tokens", "generated_tokens", "elements")
@@ -23,6 +22,7 @@ class Layout(NamedTuple):
     phases: tuple[str, ...]
     on_device: bool
     framework: str | None
+    has_stacks: bool
 
     @property
     def times(self) -> list[str]:
@@ -38,6 +38,12 @@ class Layout(NamedTuple):
     def columns(self) -> list[str]:
         lags = [f"lag_{phase}_s" for phase in LAG_PHASES if self.on_device]
         return ["step", "start_s", *self.amounts, *lags, *_FLAGS]
+
+    @property
+    def usual_columns(self) -> list[str]:
+        """Each takes time to parse. The others are needed only for a step without events, and to judge stacks."""
+        rare = {*(f"host_{name}" for name in self.times[1:]), f"lag_{DATA}_s", f"lag_{OPTIMIZER}_s"}
+        return [name for name in self.columns if self.has_stacks or name not in rare]
 
 
 class Steps(NamedTuple):
@@ -70,7 +76,7 @@ def generates(steps: pd.DataFrame) -> "pd.Series[bool]":
     return has_tokens | (steps[time] > 0) if time in steps else has_tokens
 
 
-def marked(numbers: Numbers, first_step: int, last_step: int) -> pd.DataFrame:
+def marked(numbers: Numbers, layout: Layout, first_step: int, last_step: int) -> pd.DataFrame:
     """With the further columns of `Steps.kept`, and in its order. It reorders the arrays."""
     steps = dict(numbers)
     steps["warm_up"] = steps["step"] < first_step + warmup_steps(last_step - first_step + 1)
@@ -82,7 +88,10 @@ def marked(numbers: Numbers, first_step: int, last_step: int) -> pd.DataFrame:
     early, late = np.flatnonzero(~steps["steady"][:edge]), edge + np.flatnonzero(steps["steady"][edge:])
     for column in steps.values():
         column[early], column[late] = column[late], column[early]
-    return pd.DataFrame(steps | {"sampled": np.ones_like(disturbed), "weight": np.ones_like(steps["step"])}, copy=False)
+    # The empty columns share their memory. Nothing that is done to them gives them a value.
+    empty = dict.fromkeys(layout.columns, np.full(len(disturbed), np.nan))
+    further = {"sampled": np.ones_like(disturbed), "weight": np.ones_like(steps["step"])}
+    return pd.DataFrame(empty | steps | further, copy=False)
 
 
 def without_waits(steps: pd.DataFrame, spans: pd.DataFrame, layout: Layout) -> pd.DataFrame:
@@ -94,15 +103,19 @@ def without_waits(steps: pd.DataFrame, spans: pd.DataFrame, layout: Layout) -> p
 
 def _with_a_row(steps: pd.DataFrame) -> Counter[str]:
     generating = generates(steps)
-    kinds: Mapping[str, Any] = {
-        "any": slice(None),
+    kinds = {
         "steady": steps["steady"],
         "without samples": steps["samples"].isna(),
         "without tokens": steps["tokens"].isna(),
         "generating": generating,
         "generating uncounted": generating & steps["generated_tokens"].isna(),
     }
-    return Counter({kind: len(pd.unique(steps["step"].to_numpy()[is_so])) for kind, is_so in kinds.items()})
+    cells, numbers = pd.factorize(steps["step"].to_numpy())
+
+    def count(is_so: "pd.Series[bool]") -> int:
+        return len(numbers) if is_so.all() else int(np.count_nonzero(np.bincount(cells[is_so.to_numpy()])))
+
+    return Counter(any=len(numbers), **{kind: count(is_so) for kind, is_so in kinds.items()})
 
 
 def in_full(steps: pd.DataFrame, phase_spans: pd.DataFrame, layout: Layout) -> Steps:
@@ -115,7 +128,13 @@ def in_full(steps: pd.DataFrame, phase_spans: pd.DataFrame, layout: Layout) -> S
         stretches=steady,
         own_costs=steps,
         epoch_starts=steps.loc[steps["epoch_start"], ["rank", "step"]],
-        longest_s=pd.Series({name: steady[name].max() for name in layout.times}, dtype=float),
+        longest_s=pd.Series({name: np.fmax.reduce(steady[name].to_numpy(), initial=np.nan) for name in layout.times}, dtype=float),
         with_a_row=_with_a_row(steps),
         phase_spans=phase_spans,
     )
+
+
+def all_of(numbers: Numbers, spans: pd.DataFrame, layout: Layout) -> Steps:
+    first, last = (int(numbers["step"].min()), int(numbers["step"].max())) if len(numbers["step"]) else (0, 0)
+    steps = marked(numbers, layout, first, last)
+    return in_full(steps, without_waits(steps, spans, layout), layout)
