@@ -5,8 +5,10 @@ import os
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import duckdb
+import psutil
 
 from cofcallbacks.analysis.columns import sql_names, tables_of
 from cofcallbacks.analysis.new_lines import Part
@@ -17,6 +19,7 @@ from cofcallbacks.store.reader import Segment
 # A segment, and the name of its run where several runs are read together.
 Source = tuple[Segment, str | None]
 
+_Result = TypeVar("_Result")
 # A file with its segment, its rank and its run.
 _File = tuple[Path, Segment, int | None, str | None]
 
@@ -46,8 +49,21 @@ class Bounded:
         self.connection = connect()
         threads = max(1, min(os.cpu_count() or 1, memory_bytes // _THREAD_BYTES))
         self.connection.execute(f"SET threads = least({threads}, current_setting('threads'))")
-        self.connection.execute(f"SET memory_limit = '{memory_bytes}B'")
+        self._allow(memory_bytes)
         self.connection.execute(f"SET temp_directory = {literal(Path(self._folder.name, 'spilled'))}")
+
+    def _allow(self, memory_bytes: int) -> None:
+        self._memory_bytes = memory_bytes
+        self.connection.execute(f"SET memory_limit = '{memory_bytes}B'")
+
+    def run(self, work: Callable[[duckdb.DuckDBPyConnection], _Result]) -> _Result:
+        """Some sums cannot spill. Those get more memory, since a record that cannot be read is worse."""
+        while self._memory_bytes < psutil.virtual_memory().total / 2:
+            try:
+                return work(self.connection)
+            except duckdb.OutOfMemoryException:
+                self._allow(self._memory_bytes * 3 // 2)
+        return work(self.connection)
 
     def close(self) -> None:
         self.connection.close()
@@ -193,17 +209,16 @@ def table_query(table: str, sources: Sequence[Source], stored: Callable[[str], s
     return rows
 
 
-def longer_windows(energy: str, times: int) -> str:
-    """Joins about so many windows of a device into one. It has their energy, and the readings of one of them."""
+def longer_windows(energy: str, duration_s: float) -> str:
+    """Joins a device's windows into ones about that long. Each has their energy, and the readings of the first."""
     summed = ("duration_s", "energy_j", "power_integral_j")
     sums = (f"CASE WHEN count({name}) = count(*) THEN sum({name}) END AS {name}" for name in summed)
-    read = [name for name in TABLES["energy"] if name not in (*summed, "device", "start_s")]
+    read = ("sm_clock_mhz", "sm_clock_max_mhz", "power_limit_w", "default_power_limit_w", "throttle")
+    device = "segment, rank, device, kind, method, shared"
     return f"""
-        SELECT segment, rank, device, min(start_s) AS start_s, {", ".join(sums)},
-            max(energy_j / nullif(duration_s, 0)) AS highest_w,
-            {", ".join(f"arg_min_null({name}, hash(start_s)) AS {name}" for name in read)}
-        FROM ({energy})
-        GROUP BY segment, rank, device, floor(start_s / ({times} * (SELECT avg(duration_s) FROM ({energy}))))"""
+        SELECT {device}, min(start_s) AS start_s, {", ".join(sums)}, max(energy_j / nullif(duration_s, 0)) AS highest_w,
+            {", ".join(f"arg_min_null({name}, start_s) AS {name}" for name in read)}
+        FROM ({energy}) GROUP BY {device}, floor(start_s / {duration_s!r})"""
 
 
 def ordered(table: str, query: str, with_run: bool = False) -> str:

@@ -3,11 +3,12 @@
 import math
 import tempfile
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from operator import methodcaller
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 import duckdb
 import numpy as np
@@ -24,6 +25,7 @@ from cofcallbacks.schema.tables import Columns, SqlType
 from cofcallbacks.store.reader import Segment
 
 _MEMORY_BYTES = 192 * MIB
+_Result = TypeVar("_Result")
 
 
 def fetch_numbers(
@@ -107,6 +109,10 @@ class AtOnce:
         with database.connect() as connection:
             yield connection
 
+    def run(self, work: Callable[[duckdb.DuckDBPyConnection], _Result]) -> _Result:
+        with self.connected() as connection:
+            return work(connection)
+
     def stored(self, segment: Segment, name: str) -> str:
         """The query for the rows in the files of that name. It holds while connected."""
         return database.parts_query(name, segment, segment.files(name))
@@ -146,6 +152,11 @@ class InPieces(AtOnce):
                 self._database.close()
                 self._database, self._copied, self._stream = None, {}, None
 
+    def run(self, work: Callable[[duckdb.DuckDBPyConnection], _Result]) -> _Result:
+        with self.connected():
+            assert self._database
+            return self._database.run(work)
+
     def stored(self, segment: Segment, name: str) -> str:
         parts, table, columns = segment.files(name), database.quoted(name), tables_of([segment]).get(name)
         if not parts:
@@ -159,7 +170,9 @@ class InPieces(AtOnce):
             while lines.unread:
                 with tempfile.TemporaryDirectory(prefix="cof-") as folder:
                     pieces = [_as_a_file(*piece, Path(folder)) for piece in lines.pieces(lines.unread)]
-                    connection.execute(f"INSERT INTO {table} {database.parts_query(name, segment, pieces)}")
+                    self.run(
+                        methodcaller("execute", f"INSERT INTO {table} {database.parts_query(name, segment, pieces)}")
+                    )
         self._copied[name] = lines, columns
         return f"SELECT * FROM {table}"
 

@@ -71,8 +71,7 @@ class Rows:
 
     def query(self, sql: str, table: str) -> pd.DataFrame:
         """For sums over a table that may be too long to hold. `sql` calls it `given`."""
-        with self._reading.connected() as connection:
-            return connection.execute(f"WITH given AS ({self._table_query(table)}) {sql}").df()
+        return self._reading.run(lambda db: db.execute(f"WITH given AS ({self._table_query(table)}) {sql}").df())
 
     def _table_query(self, name: str) -> str:
         stored = partial(self._reading.stored, self.segment)
@@ -132,10 +131,10 @@ class Rows:
     def memory(self) -> pd.DataFrame:
         """The samples' levels, in the order in which each rank took them."""
         names = ("step", "start_s", "ma_bytes", "mm_bytes", "mr_bytes", "rss_bytes", "resting")
-        with self._reading.connected() as connection:
-            query = database.ordered("memory", self._table_query("memory"))
-            result = connection.execute(f"SELECT rank, {', '.join(names)} FROM ({query})")
-            return pd.DataFrame(fetch_numbers(result, names, self.columns["memory"]), copy=False)
+        with self._reading.connected():
+            query = f"SELECT rank, {', '.join(names)} FROM ({database.ordered('memory', self._table_query('memory'))})"
+            numbers = self._reading.run(lambda db: fetch_numbers(db.execute(query), names, self.columns["memory"]))
+        return pd.DataFrame(numbers, copy=False)
 
     @cached_property
     def energy(self) -> pd.DataFrame:
@@ -143,9 +142,11 @@ class Rows:
         if not self.segment.files("energy"):
             return self.table("energy")
         with self._reading.connected():
-            times = -(-sum(self.counts("energy").values()) // ENERGY_ROWS_MOST)
-            if times > 1:
-                return self.query(database.ordered("energy", database.longer_windows("FROM given", times)), "energy")
+            if sum(self.counts("energy").values()) > ENERGY_ROWS_MOST:
+                count, total_s = self.query("SELECT count(*), sum(duration_s) FROM given", "energy").iloc[0]
+                if count > ENERGY_ROWS_MOST and total_s > 0:
+                    longer = database.longer_windows("FROM given", float(total_s) / ENERGY_ROWS_MOST)
+                    return self.query(database.ordered("energy", longer), "energy")
             windows = self.table("energy")
         return windows.assign(highest_w=windows["energy_j"] / windows["duration_s"])
 

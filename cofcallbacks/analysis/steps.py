@@ -128,7 +128,9 @@ def in_full(steps: pd.DataFrame, phase_spans: pd.DataFrame, layout: Layout) -> S
         stretches=steady,
         own_costs=steps,
         epoch_starts=steps.loc[steps["epoch_start"], ["rank", "step"]],
-        longest_s=pd.Series({name: np.fmax.reduce(steady[name].to_numpy(), initial=np.nan) for name in layout.times}, dtype=float),
+        longest_s=pd.Series(
+            {name: np.fmax.reduce(steady[name].to_numpy(), initial=np.nan) for name in layout.times}, dtype=float
+        ),
         with_a_row=_with_a_row(steps),
         phase_spans=phase_spans,
     )
