@@ -307,8 +307,11 @@ def test_a_long_record_is_queried_in_order_and_shows_no_other_file(shorten):
             tables.query(f"FROM steps, read_blob('{Path(other).absolute()}')")
 
 
-def test_json_of_many_rows_or_none_is_one_array():
+@pytest.mark.slow
+def test_many_rows_are_printed_as_one_array_or_counted():
     write_segment(steps=STEPS)
     printed = cof("sql", "cof", "SELECT step FROM steps", "--json").stdout
     assert printed == json.dumps([{"step": step} for step in range(1, STEPS + 1)], indent=2) + "\n"
+    many = "SELECT a.step, b.step FROM steps AS a, steps AS b WHERE b.step <= 30; -- all of them"
+    assert "... and 71,000 more rows" in cof("sql", "cof", many).stdout
     assert cof("sql", "cof", "FROM spans", "--json").stdout == "[]\n"

@@ -87,8 +87,6 @@ def _size_of_a_step(run: Run) -> tuple[Setting, ...]:
 
 
 def _unit(runs: Sequence[Run]) -> str:
-    for run in runs:
-        _step_s(run)
     for unit in ("tokens", "samples"):
         if all(_rate_per_s(run, unit) for run in runs):
             return unit
@@ -204,6 +202,9 @@ def _compared(run: Run) -> ComparedRun:
 
 
 def compare(runs: Sequence[Run]) -> Comparison:
+    for run in runs:
+        _step_s(run)
+        run.rows.forget_tables()
     first, unit = runs[0], _unit(runs)
     facts = [_facts(run.summary) for run in runs]
     values = {name: [each.get(name) for each in facts] for known in facts for name in known}

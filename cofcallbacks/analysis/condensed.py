@@ -103,7 +103,7 @@ def _slow(steps: pd.DataFrame, typical: Typical) -> pd.DataFrame:
     slow, slowness = steps[is_slow], slowness[is_slow]
     working_s = slow["step_s"] - slow["backward_s"].fillna(0)
     chosen = np.union1d(*(each.groupby(slow["step"]).idxmax().to_numpy(int) for each in (slowness, working_s)))
-    return slow.assign(slowness=slowness.groupby(slow["step"]).transform("max")).loc[chosen]
+    return slow.assign(slowness=slowness.groupby(slow["step"]).transform("max"))[slow.index.isin(chosen)]
 
 
 def _landmarks(steps: pd.DataFrame, layout: Layout) -> pd.DataFrame:
@@ -151,7 +151,7 @@ def _added_up(before: Steps | None, block: Steps, layout: Layout, rows_most: int
     halvings = _halvings(int(steps["step"].max() - first_step), _COURSE_POINTS_MOST)
     drawn = steps[["step", *layout.times, "warm_up", "profiled", "weight"]]
     new = block._replace(
-        kept=steps.iloc[[steps["step"].argmin()]].copy(),
+        kept=steps.iloc[[int(steps["step"].argmin())]].copy(),
         sums=_summed(steps, layout),
         course=_course(drawn if is_drawn.all() else drawn[is_drawn], halvings, layout),
         stretches=_stretches(block.stretches),

@@ -164,13 +164,18 @@ def _sums(table: str, place: str, stored: str) -> str:
         GROUP BY ALL"""
 
 
-def table_query(table: str, sources: Sequence[Source], stored: Callable[[str], str] | None = None) -> str:
+def table_query(
+    table: str,
+    sources: Sequence[Source],
+    columns: Sequence[str] | None = None,
+    stored: Callable[[str], str] | None = None,
+) -> str:
     """`stored` gives the query for the rows in the files of a name, where they are not to be read from there."""
 
     def in_files(name: str) -> str:
         in_order = sorted(sources, key=lambda source: (source[1] or "", source[0].number))
         files = [(file, segment, rank, run) for segment, run in in_order for rank, file in segment.files(name)]
-        return _rows(name, sources, files, None)
+        return _rows(name, sources, files, columns if name == table else None)
 
     run, stored = _run_column(sources), stored or in_files
     if table in SUMS:

@@ -44,23 +44,31 @@ class Tables:
 
     def stream(self, sql: str) -> tuple[list[str], Iterator[tuple[Any, ...]]]:
         """The columns, and the rows as they come. The query sees no file but those of the tables that it names."""
+        with self._as_bad_input():
+            result = self._prepared(sql).execute(sql)
+            return [column[0] for column in result.description], self._fetched(result)
+
+    def _prepared(self, sql: str) -> duckdb.DuckDBPyConnection:
         named = [table for table in self._tables if table in sql.lower()]
         files = self._files(named)
+        connection = self._connect(files)
+        statements = connection.extract_statements(sql)
+        if len(statements) != 1 or statements[0].type != duckdb.StatementType.SELECT:
+            raise InputError("Give one query that only reads, such as: SELECT avg(step_s) FROM steps")
+        for table in self._tables:
+            # Finding the files of the other tables would be wasted. Their columns are still there to list.
+            select = self._select(table) if table in named else database.no_rows(table, self._sources)
+            connection.execute(f"CREATE VIEW {quoted(table)} AS {select}")
+        allowed = {name for file in files for name in (str(file), glob.escape(str(file)))}
+        connection.execute(f"SET allowed_paths = [{', '.join(map(literal, allowed))}]")
+        connection.execute("SET python_enable_replacements = false")
+        connection.execute("SET enable_external_access = false; SET lock_configuration = true")
+        return connection
+
+    def count(self, sql: str) -> int:
+        """Of its rows, without fetching them."""
         with self._as_bad_input():
-            connection = self._connect(files)
-            statements = connection.extract_statements(sql)
-            if len(statements) != 1 or statements[0].type != duckdb.StatementType.SELECT:
-                raise InputError("Give one query that only reads, such as: SELECT avg(step_s) FROM steps")
-            for table in self._tables:
-                # Finding the files of the other tables would be wasted. Their columns are still there to list.
-                select = self._select(table) if table in named else database.no_rows(table, self._sources)
-                connection.execute(f"CREATE VIEW {quoted(table)} AS {select}")
-            allowed = {name for file in files for name in (str(file), glob.escape(str(file)))}
-            connection.execute(f"SET allowed_paths = [{', '.join(map(literal, allowed))}]")
-            connection.execute("SET python_enable_replacements = false")
-            connection.execute("SET enable_external_access = false; SET lock_configuration = true")
-            result = connection.execute(sql)
-            return [column[0] for column in result.description], self._fetched(result)
+            return len(self._prepared(sql).sql(sql))
 
     def _fetched(self, result: duckdb.DuckDBPyConnection) -> Iterator[tuple[Any, ...]]:
         with self._as_bad_input():
@@ -85,6 +93,8 @@ class Tables:
 
     def _connect(self, files: Sequence[Path]) -> duckdb.DuckDBPyConnection:
         if (size_bytes := _size_bytes(files)) > database.SHORT_BYTES_MOST:
+            if self._bounded:
+                self._bounded.close()
             self._bounded = database.Bounded(max(_MEMORY_LEAST_BYTES, int(_MEMORY_SHARE * size_bytes)))
             connection = self._bounded.connection
         else:

@@ -24,7 +24,7 @@ from cofcallbacks.schema import MIB
 from cofcallbacks.schema.tables import Columns, SqlType
 from cofcallbacks.store.reader import Segment
 
-_MEMORY_BYTES = 192 * MIB
+_MEMORY_BYTES = 160 * MIB
 _Result = TypeVar("_Result")
 
 
@@ -209,7 +209,7 @@ class InPieces(AtOnce):
                 numbers = coming.result()
                 is_a_step = numbers["step"] != NO_STEP
                 by_rank = pd.Series(numbers["step"][is_a_step]).groupby(numbers["rank"][is_a_step])
-                reached |= by_rank.max().to_dict()
+                reached.update(zip(by_rank.max().index.tolist(), by_rank.max().tolist(), strict=True))
                 stride_steps = max(by_rank.size(), default=0)
                 unread_from_step = min((reached[rank] for rank, _ in lines.unread), default=math.inf)
                 coming = parser.submit(next_rows) if lines.unread else None

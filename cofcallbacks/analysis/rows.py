@@ -76,7 +76,7 @@ class Rows:
     def _table_query(self, name: str) -> str:
         stored = partial(self._reading.stored, self.segment)
         # No analysis needs the steps of the links' windows, and finding them would read every step again.
-        return stored(name) if name == "links" else database.table_query(name, [(self.segment, None)], stored)
+        return stored(name) if name == "links" else database.table_query(name, [(self.segment, None)], stored=stored)
 
     def table(self, name: str) -> pd.DataFrame:
         """In full, so not for `steps`, `energy` or `collectives`."""
@@ -88,6 +88,12 @@ class Rows:
             table.columns = names
             self._tables[name] = table
         return self._tables[name]
+
+    def forget_tables(self) -> None:
+        """To make room for another run's. The steps and the spans stay, and the rest is read again if asked for."""
+        self._tables.clear()
+        for name in ("memory", "energy"):
+            vars(self).pop(name, None)
 
     @cached_property
     def of_steps(self) -> Steps:

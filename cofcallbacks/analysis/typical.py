@@ -31,5 +31,5 @@ class Typical(NamedTuple):
     def times_s(self, steps: pd.DataFrame) -> "pd.Series[float]":
         count = "elements" if np.isnan(self.padded_tokens) else "padded_tokens"
         # A long batch is no stall, and attention grows with the square of its length.
-        longer = (steps[count] / getattr(self, count)).fillna(1).clip(lower=1) ** 2
+        longer: pd.Series[float] = (steps[count] / getattr(self, count)).fillna(1).clip(lower=1) ** 2
         return pd.Series(np.where(generates(steps), self.generating_s, self.other_s), index=steps.index) * longer

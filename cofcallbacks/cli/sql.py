@@ -10,6 +10,8 @@ import typer
 from cofcallbacks.cli.options import AsJson, RunOrSweepPath, SegmentName, path_and_segment
 
 _ROWS_PRINTED = 1000
+# Beyond so many, running the query again to count its rows is quicker than fetching them.
+_ROWS_FETCHED = 50_000
 
 
 def sql(
@@ -23,7 +25,8 @@ def sql(
     from cofcallbacks.report.content import Listing
     from cofcallbacks.report.terminal import console, print_listing
 
-    columns, rows = open_tables(*path_and_segment(path, segment)).stream(query)
+    tables = open_tables(*path_and_segment(path, segment))
+    columns, rows = tables.stream(query)
     if as_json:
         # A join gives some names twice, and an object can hold each only once.
         keys = [name if columns.index(name) == place else f"{name}_{place}" for place, name in enumerate(columns)]
@@ -31,7 +34,9 @@ def sql(
         return
     out, shown = console(), [list(map(_for_people, row)) for row in islice(rows, _ROWS_PRINTED)]
     print_listing(out, Listing("", columns, shown), titled=False)
-    if more := sum(1 for _ in rows):
+    if (more := sum(1 for _ in islice(rows, _ROWS_FETCHED))) == _ROWS_FETCHED:
+        more = tables.count(query) - _ROWS_PRINTED
+    if more:
         out.print(f"... and {more:,} more rows. --json prints them all.")
 
 

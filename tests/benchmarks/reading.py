@@ -47,7 +47,8 @@ def write_one_ranks_record(record, steps):
         "steps": (
             steps,
             f"""n AS step, {start} + n * {step_s} AS start_s, 8 AS samples, 0.02 + {noise} AS forward_s,
-            0.03 - {noise} AS backward_s, {stall} AS other_s, {step_s} + {stall} AS step_s, n % 100 = 1 AS epoch_start""",
+            0.03 - {noise} AS backward_s, {stall} AS other_s, {step_s} + {stall} AS step_s,
+            n % 100 = 1 AS epoch_start""",
         ),
         "spans": (
             steps // 50,
@@ -56,8 +57,8 @@ def write_one_ranks_record(record, steps):
         ),
         "memory": (
             steps // 7,
-            f"""n * 7 AS step, {start} + n AS start_s, 'other' AS phase, 'cuda' AS source, 1000000 + n * 100 AS ma_bytes,
-            2000000000 AS mm_bytes, 2000000000 AS mr_bytes, 300000000 AS rss_bytes, true AS resting""",
+            f"""n * 7 AS step, {start} + n AS start_s, 'other' AS phase, 'cuda' AS source,
+            1000000 + n * 100 AS ma_bytes, 2000000000 AS mm_bytes, 2000000000 AS mr_bytes, 300000000 AS rss_bytes, true AS resting""",
         ),
         "energy": (
             steps * 3 // 20,
@@ -126,7 +127,7 @@ def check_a_long_record(verdict, record, read_most_s):
         "report": (["report", record, "-o", record / "report.html"], read_most_s + 3),
         "compare": (["compare", record, record], 2 * read_most_s),
         "sql, a mean": (["sql", record, "select avg(step_s) from steps"], 10),
-        "sql, every row": (["sql", record, "select * from steps"], 90),
+        "sql, every row": (["sql", record, "select * from steps"], 20),
         "export": (["export", record, "--parquet", record / "exported"], 90),
     }
     for name, (arguments, most_s) in commands.items():
