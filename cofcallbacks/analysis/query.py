@@ -68,7 +68,7 @@ class Tables:
     def count(self, sql: str) -> int:
         """Of its rows, without fetching them."""
         with self._as_bad_input():
-            return len(self._prepared(sql).sql(sql))
+            return int(self._prepared(sql).execute(f"SELECT count(*) FROM query({literal(sql)})").fetchall()[0][0])
 
     def _fetched(self, result: duckdb.DuckDBPyConnection) -> Iterator[tuple[Any, ...]]:
         with self._as_bad_input():

@@ -15,7 +15,7 @@ from cofcallbacks.store.run_name import SegmentChoice
 
 # Up to this size of its tables, a record's page is always the current one.
 _CURRENT_BYTES_MOST = 4 * MIB
-_PATIENCE_S = 0.1
+_PATIENCE_S = 0.03
 
 
 class LatestPage:

@@ -58,7 +58,8 @@ def write_one_ranks_record(record, steps):
         "memory": (
             steps // 7,
             f"""n * 7 AS step, {start} + n AS start_s, 'other' AS phase, 'cuda' AS source,
-            1000000 + n * 100 AS ma_bytes, 2000000000 AS mm_bytes, 2000000000 AS mr_bytes, 300000000 AS rss_bytes, true AS resting""",
+            1000000 + n * 100 AS ma_bytes, 2000000000 AS mm_bytes, 2000000000 AS mr_bytes,
+            300000000 AS rss_bytes, true AS resting""",
         ),
         "energy": (
             steps * 3 // 20,
