@@ -24,7 +24,7 @@ class Typical(NamedTuple):
         plain = sampled & ~steps["warm_up"] & ~steps["profiled"] & ~steps["compiled"]
         works = (steps[count][sampled] for count in ("padded_tokens", "elements"))
         return cls(
-            *(steps["step_s"][plain & like].median() for like in (kinds, ~kinds)),
+            *(steps["step_s"][plain & like].dropna().median() for like in (kinds, ~kinds)),
             *(work.median() if work.any() else np.nan for work in works),
         )
 

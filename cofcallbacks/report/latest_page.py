@@ -35,7 +35,8 @@ class LatestPage:
         with self._asking:
             if self._next.done():
                 self._last, self._next = self._next, Future()
-                threading.Thread(target=self._make, args=(self._next,), name="cof-page", daemon=True).start()
+                # No daemon: one that is inside DuckDB when Python exits aborts the process.
+                threading.Thread(target=self._make, args=(self._next,), name="cof-page", daemon=False).start()
             wait([self._next], None if self._is_short else _PATIENCE_S)
             return (self._next if self._next.done() else self._last).result()
 
