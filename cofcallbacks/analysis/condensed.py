@@ -103,7 +103,8 @@ def _slow(steps: pd.DataFrame, typical: Typical) -> pd.DataFrame:
     slow, slowness = steps[is_slow], slowness[is_slow]
     working_s = slow["step_s"] - slow["backward_s"].fillna(0)
     chosen = np.union1d(*(each.groupby(slow["step"]).idxmax().to_numpy(int) for each in (slowness, working_s)))
-    return slow.assign(slowness=slowness.groupby(slow["step"]).transform("max"))[slow.index.isin(chosen)]
+    slow = slow.assign(slowness=slowness.groupby(slow["step"]).transform("max"))
+    return pd.DataFrame(slow[slow.index.isin(chosen)])
 
 
 def _landmarks(steps: pd.DataFrame, layout: Layout) -> pd.DataFrame:
@@ -114,7 +115,8 @@ def _landmarks(steps: pd.DataFrame, layout: Layout) -> pd.DataFrame:
     lost = numbers[is_checked & ~(numbers <= last_finite)].min()
     single = numbers[numbers.isin([last_finite, lost])].drop_duplicates().index
     compiled = steps.index[steps["compiled"]][:1]
-    return steps[(numbers <= numbers[steps["warm_up"]].max() + 1) | steps.index.isin(single.union(compiled))]
+    is_early = numbers <= numbers[steps["warm_up"]].max() + 1
+    return pd.DataFrame(steps[is_early | steps.index.isin(single.union(compiled))])
 
 
 @dataclass(frozen=True)
