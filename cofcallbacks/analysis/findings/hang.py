@@ -178,7 +178,11 @@ def went_on(case: Case) -> Finding | None:
     is_a_line = found.remedies[0] in (Remedy.MEND_LOADING, Remedy.MEND_THE_LINE)
     lost_s = min(sum(times_s), case.running_s)
     phase = str(found.figures["phase"])
-    shown_s = {"stall": case.excess_s(case.stalls).sum(), phase: case.phase_s(phase), "hot_spot": case.phase_s(phase)}
+    shown_s = {
+        "stall": (case.excess_s(case.stalls) * case.stalls["weight"]).sum(),
+        phase: case.phase_s(phase),
+        "hot_spot": case.phase_s(phase),
+    }
     return found._replace(
         evidence=evidence,
         remedies=[found.remedies[0] if is_a_line else Remedy.SEE_THE_STACKS, Remedy.ALLOW_LONGER],
