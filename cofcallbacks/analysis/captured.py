@@ -55,10 +55,11 @@ def collective_totals(collectives: pd.DataFrame) -> list[dict[str, Any]]:
 
 
 def _top_modules(modules: pd.DataFrame) -> list[dict[str, Any]]:
-    """Means over the ranks that have the module, but the most bytes. Unknown on one rank is unknown."""
+    """Sums over the windows and means over the ranks, but the most bytes. Unknown in one of them is unknown."""
     figures = {"calls": "mean", "forward_s": "mean", "backward_s": "mean", "activation_bytes": "max"}
-    numbers = modules[["name", "type", *figures]].astype(dict.fromkeys(figures, float)).set_index(["name", "type"])
-    totals = numbers.groupby(level=[0, 1]).agg(figures).mask(numbers.isna().groupby(level=[0, 1]).any()).reset_index()
+    numbers = modules.set_index(["name", "type", "rank"])[list(figures)].astype(float)
+    by_rank = numbers.groupby(level=[0, 1, 2]).agg(dict.fromkeys(figures, "sum") | {"activation_bytes": "max"})
+    totals = by_rank.groupby(level=[0, 1]).agg(figures).mask(numbers.isna().groupby(level=[0, 1]).any()).reset_index()
     totals["time_s"] = totals["forward_s"].fillna(0) + totals["backward_s"].fillna(0)
     top = totals.sort_values(["time_s", "activation_bytes", "name"], ascending=[False, False, True]).head(_MODULES_MOST)
     return records(top.drop(columns="time_s").round({"calls": 0}).astype({"calls": int, "activation_bytes": "Int64"}))

@@ -229,13 +229,13 @@ def longer_windows(energy: str, duration_s: float) -> str:
 def ordered(table: str, query: str, with_run: bool = False) -> str:
     order = {
         "steps": "rank, step",
-        "ops": "rank, self_device_s DESC, self_cpu_s DESC, name",
+        "ops": "rank, request NULLS FIRST, self_device_s DESC, self_cpu_s DESC, name",
         "memory": "rank, start_s, step, mm_bytes",
         "spans": "rank, start_s, step",
         "massif": "pid, time",
         "callgrind": "self_instructions DESC, function",
         "cachegrind": "d1_misses DESC, instructions DESC, function",
-        "modules": "rank, name",
+        "modules": "rank, request NULLS FIRST, name",
         "lines": "rank, seconds DESC, file, line, phase, process",
         "stacks": "rank, step, phase, process, frame",
         "recompiles": "rank, step, file, line, reason",

@@ -51,6 +51,7 @@ class Output(Protocol):
     def withdraw(self, kind: type[Facts]) -> None: ...
     def lack(self, key: str, reason: str | None) -> None: ...
     def save(self, write_file: Callable[[Place], None]) -> None: ...
+    def at_each_flush(self, look: Callable[[Place], None]) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,8 @@ class Context:
     is_first_call: bool
     # The names of the probes that started with this one.
     beside: frozenset[str]
+    # From any thread: has that probe woken at the next step, whatever its `wake_step`.
+    rouse: Callable[[Probe], None]
 
 
 class Probe:

@@ -52,6 +52,12 @@ class ProbeSet:
         timeline.watchers = tuple(partial(self._watch, probe) for probe in probes if probe.watching)
         timeline.span_watchers = tuple(partial(self._watch, probe) for probe in probes if probe.watches_spans)
 
+    def rouse(self, sleeper: Probe) -> None:
+        def errand() -> None:
+            sleeper.wake_step = self._timeline.wake_step = 0
+
+        self._timeline.errands.append(errand)
+
     def scalars(self, window: Window) -> Scalars:
         scalars = window.manual_scalars()
         self.each(lambda probe: scalars.update(probe.scalars(window)))

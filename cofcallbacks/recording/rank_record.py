@@ -83,6 +83,9 @@ class RankRecord:
         """Have the writer's thread put a whole file into the record."""
         self.writer.save(write_file)
 
+    def at_each_flush(self, look: Callable[[Place], None]) -> None:
+        self.writer.looks.append(look)
+
     def add_settings(self, settings: Mapping[str, object]) -> None:
         self.status.settings.update(_plain(mask(_plain(settings))))
 

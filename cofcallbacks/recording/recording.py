@@ -94,7 +94,7 @@ class Recording:
         self.record.status.launch_s += earlier_s if first == STARTUP else 0.0
         with self.cost.timed():
             parts = (job, self.timeline, self.record, self.cost, self.counter, self.pacer)
-            self.probes.start(self.timeline, Context(*parts, self.is_first_call, self.probes.names))
+            self.probes.start(self.timeline, Context(*parts, self.is_first_call, self.probes.names, self.probes.rouse))
             if not is_tentative:
                 self.open()
         under_way.append(self)

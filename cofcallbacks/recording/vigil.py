@@ -91,7 +91,9 @@ class Vigil:
 
     def _limit_s(self, stretch: Stretch) -> float | None:
         done = self._line.steps_done
-        return self.limits.of(stretch, done if done > self._pacer.start_step and not self.have_loops_ended else None)
+        is_stepping = done > self._pacer.start_step and not self.have_loops_ended
+        # The export of a large trace is our own work, and gets as long as anything that comes for the first time.
+        return self.limits.of(stretch, done if is_stepping and "profiled" not in self._line.entry.notes else None)
 
     def _begin_wait(self, stack: Stack) -> None:
         self._record.waits += 1

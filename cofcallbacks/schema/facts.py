@@ -6,6 +6,7 @@ from cofcallbacks.schema.code import AgeingFacts
 from cofcallbacks.schema.holders import HolderFacts
 from cofcallbacks.schema.host import HostFacts, SettingFacts
 from cofcallbacks.schema.kinds import Facts as Facts
+from cofcallbacks.schema.requests import RequestFacts
 
 
 class GpuPeak(Struct):
@@ -63,6 +64,8 @@ class GpuActivity(Struct):
 
 
 class ProfileFacts(Facts):
+    """Of the latest window."""
+
     key = "profile"
     trace: str | None = None
     gpu: GpuActivity | None = None
@@ -79,6 +82,7 @@ FACTS = (
     FlopsFacts,
     EnergyFacts,
     ProfileFacts,
+    RequestFacts,
     CommFacts,
     HostFacts,
     SettingFacts,

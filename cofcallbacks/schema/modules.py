@@ -13,3 +13,4 @@ class ModuleRow(Row):
     backward_s: float | None = None
     # The most that one pass saved for backward.
     activation_bytes: int | None = None
+    request: int | None = None

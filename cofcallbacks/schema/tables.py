@@ -73,6 +73,8 @@ class OpRow(Row):
     self_cpu_s: float
     total_cpu_s: float | None = None
     self_device_s: float | None = None
+    # Which `cof profile` asked for the window. None for CofProfiler's own.
+    request: int | None = None
 
 
 class KernelRow(Row):
@@ -81,6 +83,7 @@ class KernelRow(Row):
     kind: str
     start_s: float
     duration_s: float
+    request: int | None = None
 
 
 class CollectiveRow(Row):

@@ -88,6 +88,8 @@ class RecordWriter:
         self.manifest: Manifest | None = None
         # Of the rank's folder.
         self.inode: int | None = None
+        # Each is called at every flush.
+        self.looks: list[Callable[[Place], None]] = []
         self._locate, self._status = locate, status
         self._thread: threading.Thread | None = None
         self._interval_s = _FLUSH_INTERVAL_S * max(1, ranks / _RANKS_AT_FULL_RATE)
@@ -211,6 +213,8 @@ class RecordWriter:
                 status.rows = dict(self._taken + Counter(dict(self._dropped)))
                 status.record_failure = describe(errors[0]) if errors else None
                 attempt(partial(_write_whole, place.part / paths.STATUS, status))
+            for look in self.looks:
+                attempt(partial(look, place))
         # A script that has deleted its folder after its last call does not want it back.
         if any(isinstance(error, FileNotFoundError) for error in errors) and self not in _lingering:
             self._has_folders = False
