@@ -1,17 +1,16 @@
-"""CofProfiler's part: torch.profiler over a few steps, turned into tables and a trace, and then dropped."""
+"""One window of torch.profiler, turned into tables and a trace, and then dropped."""
 
 import bisect
 import gc
 import gzip
 import json
 import math
-import os
 import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from msgspec import convert
 from torch.profiler import ProfilerActivity, profile
@@ -19,8 +18,8 @@ from torch.profiler import ProfilerActivity, profile
 from cofcallbacks.errors import InputError, Unavailable, give_up
 from cofcallbacks.probes import torch_private
 from cofcallbacks.probes.modules.probe import ModuleWatch
-from cofcallbacks.recording.probe import Probe
-from cofcallbacks.schema import BACKWARD, DATA, FORWARD_BACKWARD, SPAN_PHASES
+from cofcallbacks.recording.probe import Context
+from cofcallbacks.schema import BACKWARD, DATA, FORWARD_BACKWARD, SPAN_PHASES, VALIDATION
 from cofcallbacks.schema.facts import GpuActivity, ProfileFacts
 from cofcallbacks.schema.tables import KernelRow, OpRow, TimedCollectiveRow
 from cofcallbacks.store import paths
@@ -29,7 +28,6 @@ from cofcallbacks.traces.file import Trace, read_trace
 from cofcallbacks.traces.tables import collective_rows, gpu_activity, kernel_rows, op_rows
 
 _USERS_OWN = "the script has a profiler of its own, and torch runs only one at a time"
-_NOT_BY_DEFAULT = "a profiler can slow the rest of a GPU's run; for durations, pass CofComm(durations=True)"
 _PHASE_TRACK = "cofcallbacks"
 
 
@@ -40,80 +38,82 @@ def _user_has_a_profiler() -> bool:
     )
 
 
-class ProfileProbe(Probe):
-    name = "profile"
-    wake_step: float = 0
-    on_host_only = False
+class ProfileWindow:
+    """Its probe passes on `wake` and `boundary`. It begins late where another window of ours is open."""
 
-    def __init__(self, skip_steps: int, steps: int) -> None:
-        self._skip_steps = skip_steps
-        self._steps = steps
-        self._facts = ProfileFacts()
-        self._first_step: int | None = None
+    _open: ClassVar["ProfileWindow | None"] = None
+
+    def __init__(
+        self, context: Context, first_step: int, steps: int, request: int | None = None, has_modules: bool = True
+    ) -> None:
+        self._first_step = self._last_step = first_step
+        self.request = request
+        # Called on the writer's thread once the trace is written, with its name and its first and last step.
+        self.on_saved: Callable[[str, int, int], None] = lambda *saved: None
+        # Set where the script's profiler has taken over.
+        self.why_lost: str | None = None
+        self.has_rows = False
+        self._context, self._steps, self._has_modules = context, steps, has_modules
+        # Whoever asks a running job cannot know when its next validation comes.
+        self._has_begun, self._may_start_again = False, request is not None
         self._profiler: profile | None = None
         self._modules: ModuleWatch | None = None
         self._stop_yielding: Callable[[], None] | None = None
         # When each phase began, in epoch seconds, and in which step.
         self._marks: list[tuple[float, int, str]] = []
 
-    def start(self) -> None:
-        is_fit = self.context.job.stage == "fit"
-        if self.on_host_only and self.context.job.device.profiler_activity:
-            self.wake_step = math.inf
-            self.context.out.lack(self.name, _NOT_BY_DEFAULT)
-            return
-        is_in_the_script = not self.implied and self.name not in os.environ.get("COF_PROVIDERS", "").split(",")
-        remedy = "lower CofProfiler(skip_steps=...)" if is_in_the_script else "train for more steps"
-        too_short = f"no step after the first {self._skip_steps} was recorded; {remedy}"
-        self.context.out.lack(self.name, too_short if is_fit else "only training steps are profiled")
+    @property
+    def is_on(self) -> bool:
+        return self._profiler is not None
 
-    def wake(self, step: int) -> None:
-        if self._first_step is None:
-            self._first_step = step + self._skip_steps
-        if step < self._first_step:
-            self.wake_step = max(step + 1, self._first_step - 1)
-            if step == self._first_step - 1:
+    def wake(self, step: int) -> float:
+        """The step at which to call this again. Infinite once the window is over."""
+        if not self._has_begun:
+            if step < self._first_step - 1:
+                return self._first_step - 1
+            if ProfileWindow._open not in (None, self):
+                self._first_step = step + 2
+                return step + 1
+            ProfileWindow._open = self
+            if step < self._first_step:
                 self._stand_by()
-            return
-        if step > self._first_step and self._profiler is None:
-            self.wake_step, self.watching = math.inf, False
+                return step + 1
+        elif not self.is_on:
             self.release()
-            return
+            return math.inf
         # The step in which the profiler stops carries the cost of the export, so it is marked too.
-        self.context.at.entry.notes["profiled"] = True
-        self.wake_step = step + 1
+        self._context.at.entry.notes["profiled"] = True
         if self._modules:
             self._modules.end_pass()
-        if step == self._first_step:
+        if not self._has_begun:
             self._begin(step)
-        elif step == self._first_step + self._steps:
-            self._end()
+        elif step >= self._first_step + self._steps:
+            self.end()
+        return step + 1
 
     def boundary(self, ended: str, entering: str) -> None:
-        if self._profiler is None:
+        if not self.is_on:
             return
-        at = self.context.at
+        at = self._context.at
         if self._modules and ended in (BACKWARD, FORWARD_BACKWARD):
             self._modules.end_pass()
         if at.step:  # In a loop, the step that woke this may have turned out to be none.
             at.step.notes["profiled"] = True
         if entering in SPAN_PHASES and at.step is None and self._first_step == at.steps_done + 1:
-            self._first_step += 1
             self.release()
+            self._first_step, self._has_begun, ProfileWindow._open = self._first_step + 1, False, self
             self._stand_by()
+        elif entering == VALIDATION and self._would_gain_by_a_new_start():
+            self.release()
+            self._first_step, self._has_begun, self._may_start_again = at.step_number + 2, False, False
         elif entering in SPAN_PHASES:
-            self._end()  # A validation's operators would drown the steps', and could fill the memory.
+            self.end()  # A validation's operators would drown the steps', and could fill the memory.
         else:
             self._marks.append((time.time(), at.step_entered(entering), entering))
 
-    def loops_ended(self) -> None:
-        self._end()
-
-    def finish(self, status: str) -> None:
-        if self._profiler is not None:
-            self.context.out.lack(self.name, "the run stopped while it was being profiled")
-
     def release(self) -> None:
+        if ProfileWindow._open is self:
+            ProfileWindow._open = None
         modules, self._modules = self._modules, None
         if modules:
             modules.stop()
@@ -124,38 +124,44 @@ class ProfileProbe(Probe):
         if profiler is not None:
             profiler.stop()
 
+    def _would_gain_by_a_new_start(self) -> bool:
+        step, total = self._context.at.step_number, self._context.job.plan.total_steps
+        is_short = step < self._first_step + self._steps - 1
+        return self._may_start_again and is_short and (total is None or step + self._steps < total)
+
     def _stand_by(self) -> None:
-        if not self.implied:
-            self._modules = self._modules or ModuleWatch(self.context)
+        if self._has_modules:
+            self._modules = self._modules or ModuleWatch(self._context)
             self._modules.stand_by()
 
     def _begin(self, step: int) -> None:
+        self._first_step, self._has_begun = step, True
         if _user_has_a_profiler():
             raise Unavailable(_USERS_OWN)
-        names = filter(None, ("CPU", self.context.job.device.profiler_activity))
+        names = filter(None, ("CPU", self._context.job.device.profiler_activity))
         activities = [getattr(ProfilerActivity, name) for name in names]
         # Shapes are what gives a gloo collective its size.
-        profiler = profile(activities=activities, record_shapes="comm" in self.context.beside)
-        if not self.implied:
-            self._modules = self._modules or ModuleWatch(self.context)
+        profiler = profile(activities=activities, record_shapes="comm" in self._context.beside)
+        if self._has_modules:
+            self._modules = self._modules or ModuleWatch(self._context)
             self._modules.start()
         profiler.start()
-        self._profiler, self.watching = profiler, True
+        self._profiler = profiler
         self._stop_yielding = torch_private.before_any_profiler(self._make_way)
         self._marks = [(time.time(), step, DATA)]
 
     def _make_way(self) -> None:
-        self.context.out.lack(self.name, _USERS_OWN)
+        self.why_lost = _USERS_OWN
         try:
             self.release()
         except Exception as error:  # This runs inside the user's own call.
-            give_up(self.name, error)
+            give_up("profile", error)
 
-    def _end(self) -> None:
-        profiler, modules, out = self._profiler, self._modules, self.context.out
+    def end(self) -> None:
+        profiler, modules = self._profiler, self._modules
         if profiler is None:
             return
-        ended_s = time.time()
+        ended_s, self._last_step = time.time(), max(self._first_step, self._context.at.steps_done)
         self.release()
         with tempfile.TemporaryDirectory() as folder:
             exported = Path(folder) / "trace.json"
@@ -167,29 +173,35 @@ class ProfileProbe(Probe):
                 trace = read_trace(exported)
             except InputError as error:
                 raise Unavailable(str(error).replace(str(exported), "the trace")) from None
-        self._write_tables(trace)
+        facts = self._write_tables(trace)
         if modules:
-            modules.write(trace)
+            modules.write(trace, self.request)
         trace.document["traceEvents"] += self._phase_events(trace, ended_s)
-        out.save(partial(self._save, json.dumps(trace.document).encode()))
-        out.lack(self.name, None)
+        self._context.out.save(partial(self._save, json.dumps(trace.document).encode(), facts))
+        self.has_rows = True
 
-    def _save(self, document: bytes, place: Place) -> None:
-        name = f"{paths.TRACES}/segment-{place.segment}-rank-{place.rank}.json.gz"
+    def _save(self, document: bytes, facts: ProfileFacts, place: Place) -> None:
+        request = f"-request-{self.request}" if self.request else ""
+        name = f"{paths.TRACES}/segment-{place.segment}-rank-{place.rank}{request}.json.gz"
         (place.record / name).parent.mkdir(exist_ok=True)
         (place.record / name).write_bytes(gzip.compress(document, compresslevel=3))
-        self._facts.trace = name
+        facts.trace = name
+        self.on_saved(name, self._first_step, self._last_step)
 
-    def _write_tables(self, trace: Trace) -> None:
-        out = self.context.out
-        for row in (*convert(op_rows(trace), list[OpRow]), *convert(kernel_rows(trace), list[KernelRow])):
+    def _write_tables(self, trace: Trace) -> ProfileFacts:
+        out = self._context.out
+        ops, kernels = convert(op_rows(trace), list[OpRow]), convert(kernel_rows(trace), list[KernelRow])
+        rows: list[OpRow | KernelRow] = [*ops, *kernels]
+        for row in rows:
+            row.request = self.request
             out.add_row(row)
         for timed in collective_rows(trace):
             index = max(0, bisect.bisect(self._marks, timed["start_s"], key=lambda mark: mark[0]) - 1)
             out.add_row(TimedCollectiveRow(step=self._marks[index][1], **timed))
         activity = gpu_activity(trace)
-        self._facts.gpu = GpuActivity(**activity) if activity else None
-        out.publish(self._facts)
+        facts = ProfileFacts(gpu=GpuActivity(**activity) if activity else None)
+        out.publish(facts)
+        return facts
 
     def _phase_events(self, trace: Trace, ended_s: float) -> list[dict[str, Any]]:
         """On a track of their own. Phases begin and end inside torch's ranges, and viewers drop what does not nest."""
