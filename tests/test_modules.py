@@ -25,7 +25,7 @@ from torch.utils.checkpoint import checkpoint
 from cofcallbacks import CofProfiler, CofTimer, cofrecord, load_run
 from cofcallbacks.probes.modules import private as modules_private
 from cofcallbacks.probes.modules.names import named_modules
-from cofcallbacks.probes.profile import ProfileProbe
+from cofcallbacks.probes.profile.planned import ProfileProbe
 from cofcallbacks.traces.file import Trace
 from cofcallbacks.traces.modules import OWN_LABEL, module_times
 

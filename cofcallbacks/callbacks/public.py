@@ -25,6 +25,13 @@ def _check_flags(**flags: Any) -> None:
         check(name, value, "True or False", isinstance(value, bool))
 
 
+def _requests() -> Probe:
+    """Every callback brings it, so that `cof profile` works on any job that has a record."""
+    from cofcallbacks.probes.profile.requested import RequestProbe
+
+    return RequestProbe()
+
+
 class CofTimer(CofCallback):
     """Cuts the wall time into phases, and counts samples and tokens.
 
@@ -67,7 +74,7 @@ class CofTimer(CofCallback):
         from cofcallbacks.probes.time import TimeProbe
 
         causes = [HostProbe(), SettingsProbe(), RecompileProbe(), AgeingProbe()]
-        return [TimeProbe(*self._options), FlopsProbe(*self._flops), *causes]
+        return [TimeProbe(*self._options), FlopsProbe(*self._flops), *causes, _requests()]
 
 
 class CofMem(CofCallback):
@@ -89,7 +96,7 @@ class CofMem(CofCallback):
         from cofcallbacks.probes.host import HostProbe
         from cofcallbacks.probes.memory import MemoryProbe
 
-        return [MemoryProbe(*self._options), HostProbe()]
+        return [MemoryProbe(*self._options), HostProbe(), _requests()]
 
 
 class CofEnergy(CofCallback):
@@ -118,7 +125,7 @@ class CofEnergy(CofCallback):
     def probes(self) -> list[Probe]:
         from cofcallbacks.probes.energy import EnergyProbe
 
-        return [EnergyProbe(*self._options)]
+        return [EnergyProbe(*self._options), _requests()]
 
 
 class CofStacks(CofCallback):
@@ -134,7 +141,7 @@ class CofStacks(CofCallback):
     def probes(self) -> list[Probe]:
         from cofcallbacks.probes.stacks.probe import StackProbe
 
-        return [StackProbe()]
+        return [StackProbe(), _requests()]
 
 
 class CofProfiler(CofCallback):
@@ -155,9 +162,9 @@ class CofProfiler(CofCallback):
         self._window = (skip_steps, steps)
 
     def probes(self) -> list[Probe]:
-        from cofcallbacks.probes.profile import ProfileProbe
+        from cofcallbacks.probes.profile.planned import ProfileProbe
 
-        return [ProfileProbe(*self._window)]
+        return [ProfileProbe(*self._window), _requests()]
 
 
 class CofComm(CofCallback):
@@ -178,7 +185,7 @@ class CofComm(CofCallback):
         import torch.distributed as dist
 
         from cofcallbacks.probes.comm import CommProbe
-        from cofcallbacks.probes.profile import ProfileProbe
+        from cofcallbacks.probes.profile.planned import ProfileProbe
 
         timing = (
             [ProfileProbe(_SKIP_STEPS, _PROFILED_STEPS)]
@@ -187,4 +194,4 @@ class CofComm(CofCallback):
         )
         for probe in timing:
             probe.implied, probe.on_host_only = True, self._durations is None
-        return [*timing, CommProbe()]
+        return [*timing, CommProbe(), _requests()]

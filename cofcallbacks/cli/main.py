@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from cofcallbacks import stderr
-from cofcallbacks.cli import compare, env, export, providers, read, report, run, runs, sql, sweep, ui, watch
+from cofcallbacks.cli import compare, env, export, profile, providers, read, report, run, runs, sql, sweep, ui, watch
 from cofcallbacks.errors import CofError
 from cofcallbacks.schema import VERSION
 
@@ -43,6 +43,7 @@ app.command("run", context_settings={"allow_interspersed_args": False})(run.run)
 app.command()(watch.watch)
 app.command("list")(providers.providers)
 app.command()(runs.runs)
+app.command()(profile.profile)
 for _command in (sweep.sweep, read.read, compare.compare, report.report, ui.ui, sql.sql, export.export, env.env):
     app.command()(_command)
 

@@ -134,15 +134,15 @@ class ModuleWatch:
     def _lack(self, column: str, reason: str) -> None:
         self._out.lack(f"{ModuleRow.table}.{column}", reason)
 
-    def write(self, trace: Trace) -> None:
+    def write(self, trace: Trace, request: int | None) -> None:
         """Also gives the trace's labels their modules' names."""
         if self._has_rows:
-            self._write_rows(trace)
+            self._write_rows(trace, request)
         paths = {label: mask(path) for label, path in self._paths.items()}
         for event in trace.events("user_annotation", "gpu_user_annotation"):
             event["name"] = paths.get(event["name"], event["name"])
 
-    def _write_rows(self, trace: Trace) -> None:
+    def _write_rows(self, trace: Trace, request: int | None) -> None:
         self.end_pass()
         on_device = self._job.tensor_kind != "cpu" or self._job.device.clock != "host"
         times, saved = module_times(trace, self._rows, on_device), self._saved
@@ -158,4 +158,4 @@ class ModuleWatch:
         for row, calls in times.calls.items():
             forward_s, backward_s = (None if by is None else by[row] for by in (times.forward_s, times.backward_s))
             saved_bytes = saved.most_bytes[row] if saved and row not in saved.unknown else None
-            self._out.add_row(ModuleRow(mask(row[0]), row[1], calls, forward_s, backward_s, saved_bytes))
+            self._out.add_row(ModuleRow(mask(row[0]), row[1], calls, forward_s, backward_s, saved_bytes, request))
