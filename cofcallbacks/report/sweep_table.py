@@ -25,6 +25,7 @@ _LEFT_OUT = {
     "stale": "Stale runs are left out, since they used other code",
     "incomplete": "Incomplete runs are left out, since a part of their record is lost",
 }
+_STUCK_SHOWN = 5
 _REASONS_SHOWN = 3
 _UNCOUNTED = {"samples_per_s": "samples", "tokens_per_s": "tokens"}
 
@@ -74,6 +75,11 @@ def _left_out(ranked: Sequence[Candidate]) -> list[str]:
         if reasons := list(dict.fromkeys(c.reason or "" for c in ranked if c.status == status)):
             more = "; and more" if len(reasons) > _REASONS_SHOWN else ""
             lines.append(f"{heading}: {'; '.join(reasons[:_REASONS_SHOWN])}{more}.")
+    stuck = [candidate for candidate in ranked if candidate.status == "stuck"]
+    names = varied([candidate.parameters for candidate in ranked]) if stuck else []
+    lines += [f"Ended as stuck: {label(each.parameters, names)}. {each.reason}" for each in stuck[:_STUCK_SHOWN]]
+    if len(stuck) > _STUCK_SHOWN:
+        lines.append(f"summary.csv has the reasons for {len(stuck) - _STUCK_SHOWN:,} more.")
     return lines
 
 
