@@ -185,3 +185,15 @@ def test_a_job_that_is_killed_and_then_requeued_is_summed():
     assert summary["environment"]["variables"]["SLURM_RESTART_COUNT"] == "1"
     assert (job["steps"], job["restarts"], job["redone_steps"]) == (60, 2, 12)
     assert job["goodput"] == pytest.approx(own_goodput(), rel=0.02)
+
+
+def test_a_run_of_two_tasks_is_ended_as_stuck_where_one_is_stopped():
+    command = [*SCRIPT, "lightning", "--steps=60", "--forward_s=0.05", "--fault", "SIGSTOP", "forward", "40", "1"]
+    command += ["--options", json.dumps({"devices": 2, "strategy": "ddp"})]
+    limits = {"end_stuck": True, "stuck_after_s": 3, "slurm": {"ntasks_per_node": 2}}
+    write_json("grid.json", {"command": [*command, "${args}"], "parameters": {"slow_rank": [0]}, **limits})
+    run(*SWEEP, status=1)
+    (row,) = summary()
+    assert row["status"] == "stuck"
+    assert "Rank 1 was stopped by a signal" in row["reason"]
+    assert not queue()

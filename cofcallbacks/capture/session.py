@@ -15,6 +15,7 @@ from msgspec import to_builtins
 from cofcallbacks.capture import nsight, valgrind
 from cofcallbacks.capture.child import Child
 from cofcallbacks.capture.host_energy import HostEnergy
+from cofcallbacks.capture.lookout import LAUNCHER_VARIABLE, Lookout
 from cofcallbacks.capture.providers import VALGRIND
 from cofcallbacks.capture.raw_files import keep_raw_files
 from cofcallbacks.devices import energy_history
@@ -22,15 +23,18 @@ from cofcallbacks.devices.environment import quick_environment
 from cofcallbacks.errors import give_up, means_oom
 from cofcallbacks.masking import known_secrets, mask_command
 from cofcallbacks.schema import FORMAT
+from cofcallbacks.schema.live import STUCK_AFTER_VARIABLE
 from cofcallbacks.schema.status import LauncherStatus, Manifest, Status
 from cofcallbacks.schema.tables import EnergyRow
 from cofcallbacks.store import paths
-from cofcallbacks.store.reader import Segment, main_segment
+from cofcallbacks.store.reader import Segment, main_segment, read_segment
 from cofcallbacks.store.writer import append_rows
 
 _STARTUP = Path(__file__).parent / "startup"
 _FROM_START = "COF_FROM_START"
 _INTERRUPTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+# The `hang` finding says the rest.
+ENDED_AS_STUCK: tuple[Status, str] = ("failed", "the job was stuck, and its launcher ended it")
 
 
 def _kernel_oom_kills() -> int:
@@ -54,6 +58,8 @@ class Session:
         providers: Sequence[str],
         record: Path,
         from_start: bool = False,
+        end_stuck: bool = False,
+        stuck_after_s: float | None = None,
     ) -> None:
         """`from_start`: each process's first recording reaches back to the start of that process."""
         # A later run moves the link `latest`.
@@ -63,6 +69,8 @@ class Session:
         self._secrets = known_secrets(command, env)
         self._shown_command = mask_command(command, self._secrets)
         self._earlier_segment = max(paths.segment_numbers(self.record), default=0)
+        self._lookout = Lookout(self.record, self._earlier_segment, end_stuck)
+        self._is_looking = True
         self._oom_kills = _kernel_oom_kills()
         # Private, and outside the record: raw files hold the command line until they are masked.
         self._staging = Path(tempfile.mkdtemp(prefix="cof-"))
@@ -81,6 +89,8 @@ class Session:
         self.env = {
             # A sweep may itself run under `cof run`.
             **{name: value for name, value in env.items() if name not in (_FROM_START, energy_history.VARIABLE)},
+            **({STUCK_AFTER_VARIABLE: str(stuck_after_s)} if stuck_after_s else {}),
+            LAUNCHER_VARIABLE: str(os.getpid()),
             "COF_RUN_DIR": str(self.record),
             # Inside the command, `nsys` stands for any run under Nsight.
             "COF_PROVIDERS": ",".join(dict.fromkeys([*providers, *(["nsys"] if self._nsight else [])])),
@@ -113,6 +123,18 @@ class Session:
             self._links = None
             give_up("the links provider", error)
 
+    def why_stuck(self) -> str | None:
+        """Looks at the job, if that is due. It answers only where a stuck job is to be ended."""
+        try:
+            if self._is_looking:
+                self._lookout.poll()
+        except OSError:
+            pass  # The disk may answer the next time.
+        except Exception as error:
+            self._is_looking = False
+            give_up("the launcher's look for hangs", error)
+        return self._lookout.why_end
+
     def discard(self) -> None:
         self.stop_clock()
         for folder in filter(None, (self._staging, self._histories)):
@@ -127,7 +149,8 @@ class Session:
         self.stop_clock()
         self.tick(final=True)
         try:
-            segment = main_segment(self.record, after=self._earlier_segment)
+            stuck = self._lookout.stuck_segment
+            segment = read_segment(self.record, stuck) if stuck else main_segment(self.record, self._earlier_segment)
             status, error = stopped or self._judge(returncode, segment, log_tail)
             number = segment.number if segment else self._new_segment()
             outcome = LauncherStatus(

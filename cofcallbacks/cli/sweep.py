@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Option
 
+from cofcallbacks.cli.stuck import EndStuck, StuckAfter
 from cofcallbacks.errors import InputError
 
 if TYPE_CHECKING:
@@ -38,6 +39,8 @@ def sweep(
             help="A run is disturbed where other work takes more of its CPU time.",
         ),
     ] = 0.1,
+    end_stuck: EndStuck = False,
+    stuck_after_s: StuckAfter = None,
     executor: Annotated[Executor, Option(help="Where the runs go.")] = Executor.local,
     nsys: Annotated[bool, Option("--nsys", "-n", help="Run each under Nsight Systems.")] = False,
     summary: Annotated[
@@ -74,6 +77,8 @@ def sweep(
 
     plan = _plan(configs, template, output, ["nsys"] if nsys else [], bool(input_dir))
     chosen = choosing.pick(plan, ranges)
+    for spec in chosen:
+        spec.end_stuck, spec.stuck_after_s = end_stuck or spec.end_stuck, stuck_after_s or spec.stuck_after_s
     if show_list:
         _print_numbered([label for label, _ in choosing.choices(plan)])
     elif dry_run:

@@ -3,9 +3,14 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from cofcallbacks.errors import CofError
 from cofcallbacks.schema.sweep import Result
 from cofcallbacks.store import paths
 from cofcallbacks.store.reader import Segment, read_segment
+
+
+class NotWhole(CofError):
+    """A part of the run's record is missing, so no figure of it stands for the run."""
 
 
 def _numbers(run: Path, result: Result) -> Sequence[int]:

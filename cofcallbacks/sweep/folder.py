@@ -24,8 +24,8 @@ _HISTORY = "history.cof"
 # The result of a disturbed run, while it runs again.
 _ASIDE = "disturbed.json"
 
-# Best first.
-STATUSES = ("completed", "pending", "stale", "incomplete", "interrupted", "timeout", "failed", "oom")
+# Best first. Once one task of a stuck run is ended, the others fail for want of it.
+STATUSES = ("completed", "pending", "stale", "incomplete", "interrupted", "timeout", "failed", "stuck", "oom")
 UNFINISHED, FAILURES = STATUSES[1:5], STATUSES[5:]
 
 _TAIL_BYTES = 16 * KIB

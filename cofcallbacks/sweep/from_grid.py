@@ -100,7 +100,8 @@ def plan_grid(path: Path, extra_providers: Sequence[str] = ()) -> Plan:
     configurations = axes.expand(all_axes, grid.exclude, grid.include)[: grid.run_cap]
     for name, parameters in zip(configuration_ids(configurations, *shared), configurations, strict=True):
         line = command.build(template, grid.program, parameters, folder)
-        firsts[name] = RunSpec(name, 1, parameters, line, str(folder), chosen, files, digest, env, grid.timeout_s)
+        limits = (grid.timeout_s, grid.end_stuck, grid.stuck_after_s)
+        firsts[name] = RunSpec(name, 1, parameters, line, str(folder), chosen, files, digest, env, *limits)
     if not firsts:
         raise InputError(f"{path}: `exclude` drops every configuration.")
     return Plan(

@@ -65,6 +65,10 @@ class Grid(_Strict):
     include: list[dict[str, Any]] = Field(default=[], description="Further configurations. Each sets every axis.")
     repeats: Count = 1
     timeout_s: Annotated[float, Field(gt=0), _AS_NUMBER] | None = None
+    end_stuck: Annotated[bool, Field(strict=False)] = Field(default=False, description="End a run that is stuck.")
+    stuck_after_s: Annotated[float, Field(gt=0), _AS_NUMBER] | None = Field(
+        default=None, description="For how long a rank may make no progress before it counts as stuck. Default: 30."
+    )
     env: dict[str, Scalar] = {}
     metric: Metric = Metric(name="samples_per_s")
     providers: list[str] | str | None = Field(

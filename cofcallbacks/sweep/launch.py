@@ -1,6 +1,7 @@
 """Takes a plan to its ranking: what is left to run, running it, and the answer."""
 
 import contextlib
+import errno
 import signal
 import sys
 from collections.abc import Iterator, Sequence
@@ -22,6 +23,7 @@ from cofcallbacks.sweep.results import Results
 from cofcallbacks.sweep.supervisor import STOPS
 
 _ROWS_PRINTED = 200
+_READ_ONLY = (errno.EACCES, errno.EPERM, errno.EROFS)
 _RERUNS_MOST = 2
 # After so many reruns in a row that were disturbed too, the machine is taken to stay busy.
 _VAIN_RERUNS_MOST = 3
@@ -57,13 +59,20 @@ def _stops_raising() -> Iterator[None]:
             signal.signal(number, handler)
 
 
-def summarise_sweep(results: Results) -> None:
-    ranked, out = results.ranked(), console()
-    results.write_summary(ranked)
-    by_run = results.of_runs()
-    for name, configuration in results.configurations.items():
-        for run_id in configuration["runs"]:
-            results.write_hparams(name, run_id, by_run[run_id])
+def summarise_sweep(results: Results, by_run: dict[str, Result] | None = None) -> None:
+    by_run = by_run or results.of_runs()
+    ranked, out = results.ranked(by_run), console()
+    written = f"Written to {results.output / folder.SUMMARY}"
+    try:
+        results.write_summary(ranked)
+    except OSError as error:
+        if error.errno not in _READ_ONLY:
+            raise
+        written = f"{results.output} cannot be written ({error.strerror}), so {folder.SUMMARY} is left as it was."
+    else:
+        for name, configuration in results.configurations.items():
+            for run_id in configuration["runs"]:
+                results.write_hparams(name, run_id, by_run[run_id])
     listing = sweep_table.ranking(ranked, results.metric)
     print_listing(out, listing._replace(rows=listing.rows[:_ROWS_PRINTED]))
     more = [f"... and {len(ranked) - _ROWS_PRINTED:,} more."] if len(ranked) > _ROWS_PRINTED else []
@@ -71,7 +80,7 @@ def summarise_sweep(results: Results) -> None:
         *more,
         "",
         *sweep_table.notes(ranked, results.metric),
-        f"Written to {results.output / folder.SUMMARY}",
+        written,
     ):
         out.print(plain(line), soft_wrap=True)
 
@@ -91,8 +100,7 @@ class _Sweep:
     def _run_dir(self, spec: RunSpec) -> Path:
         return folder.run_dir(self._output, spec.id)
 
-    def _left_to_run(self, results: Results) -> list[RunSpec]:
-        by_run = results.of_runs()
+    def _left_to_run(self, by_run: dict[str, Result]) -> list[RunSpec]:
         submitted = {spec.id for spec in slurm.left_on_slurm(self._chosen, self._output).values()}
 
         def is_left(result: Result) -> bool:
@@ -159,7 +167,9 @@ class _Sweep:
             _say(f"Leaving {plural(count, 'finished run')} on disk and out of the ranking: {reason}.")
         folder.write_manifest(self._output, self._plan, self._options.busy_limit, looked)
         results = Results(self._output)
-        left = self._left_to_run(results)
+        by_run = results.of_runs()
+        left = self._left_to_run(by_run)
+        has_work = bool(left)
         shown = sweep_table.varied([spec.parameters for spec in self._plan.runs])
         progress = SweepProgress(len(left), shown, folder.secrets_in_shell(self._plan.slurm.get("setup", [])))
         exit_status = 0
@@ -178,11 +188,11 @@ class _Sweep:
             finally:
                 if self._options.on_slurm and (jobs := slurm.left_on_slurm(self._chosen, self._output)):
                     _say(f"Slurm still has {plural(len(jobs), 'job')} of this sweep. The same command picks them up.")
-        summarise_sweep(results)
-        return max(exit_status, self._conclude(results))
+        by_run = results.of_runs() if has_work else by_run
+        summarise_sweep(results, by_run)
+        return max(exit_status, self._conclude(by_run))
 
-    def _conclude(self, results: Results) -> int:
-        by_run = results.of_runs()
+    def _conclude(self, by_run: dict[str, Result]) -> int:
         statuses = {by_run[spec.id]["status"] for spec in self._chosen}
         if statuses.intersection(folder.UNFINISHED):
             _say("Not all runs are finished. Run the same command again to go on.")

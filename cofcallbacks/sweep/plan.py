@@ -52,6 +52,8 @@ class RunSpec:
     program_digest: str
     env: dict[str, str] = field(default_factory=dict)
     timeout_s: float | None = None
+    end_stuck: bool = False
+    stuck_after_s: float | None = None
     # Written into the run's folder before it starts, by name.
     scripts: dict[str, str] = field(default_factory=dict)
 

@@ -12,12 +12,13 @@ from cofcallbacks.schema.sweep import Result
 from cofcallbacks.store import paths
 from cofcallbacks.store.cells import defuse
 from cofcallbacks.sweep import folder
+from cofcallbacks.sweep.attempt import NotWhole
 from cofcallbacks.sweep.command import as_text
+from cofcallbacks.sweep.kept_figures import figures_of
 from cofcallbacks.sweep.staleness import stale_runs
-from cofcallbacks.sweep.trainings import NotWhole, figures_and_logged
 
 _FIRST = ("status", "rank", "tie", "repeats", "step_s", "samples_per_s", "samples_per_s_ci95")
-_LAST = ("duration_s", "metric_ci95", "pareto", "disturbed", "id")
+_LAST = ("duration_s", "metric_ci95", "pareto", "disturbed", "id", "reason")
 COLUMNS = tuple(dict.fromkeys((*_FIRST, *FIGURES, *_LAST)))
 
 
@@ -37,7 +38,6 @@ class Results:
         self.configurations = manifest["configurations"]
         self._busy_limit = manifest.get("busy_limit", 1.0)
         self._looked = manifest.get("looked", {})
-        self._figures: dict[tuple[str, float], Result] = {}
 
     def of_run(self, run_id: str, latest: bool = False) -> Result:
         """The run's result, with `figures` and `logged` if it completed. `latest`: even if a quieter start counts."""
@@ -45,20 +45,13 @@ class Results:
         result = folder.read_attempt(run) if latest else folder.read_result(run)
         if result["status"] != "completed":
             return result
-        key = (run_id, result["ended_s"])
-        if key not in self._figures:
-            try:
-                figures, logged = figures_and_logged(run, result)
-                self._figures[key] = {"figures": figures, "logged": logged}
-            except (NotWhole, OSError) as error:
-                self._figures[key] = {"status": "incomplete", "error": str(error)}
+        try:
+            result["figures"], result["logged"] = figures_of(run, result)
+        except (NotWhole, OSError) as error:
+            result["status"], result["error"] = "incomplete", str(error)
         by_duration = self.metric["name"] == "duration_s"
         lost_share = (result.get("lost_share_of_run") if by_duration else result.get("lost_share")) or 0.0
-        return {
-            **result,
-            "disturbed_share": lost_share if lost_share > self._busy_limit else None,
-            **self._figures[key],
-        }
+        return {**result, "disturbed_share": lost_share if lost_share > self._busy_limit else None}
 
     def of_runs(self) -> dict[str, Result]:
         """Every run's result. Only side by side does it show which came from other code."""
@@ -68,8 +61,9 @@ class Results:
                 results[run_id] = {"status": "stale", "error": reason}
         return results
 
-    def ranked(self) -> list[Candidate]:
-        candidates, by_run = [], self.of_runs()
+    def ranked(self, by_run: dict[str, Result] | None = None) -> list[Candidate]:
+        """`by_run`: what `of_runs` has just given."""
+        candidates, by_run = [], by_run or self.of_runs()
         for name, configuration in self.configurations.items():
             results = [by_run[run_id] for run_id in configuration["runs"]]
             worst = max(results, key=lambda result: folder.STATUSES.index(result["status"]))
@@ -110,10 +104,6 @@ class Results:
 
     def write_hparams(self, configuration: str, run_id: str, result: Result) -> None:
         """Beside the run's curves. Repeats share a trial id, so that the HParams tab shows them as one row."""
-        from tensorboard.plugins.hparams.summary_v2 import hparams_pb
-
-        from cofcallbacks.store.events import EventFile
-
         place = folder.run_dir(self.output, run_id) / paths.TENSORBOARD
         name = f"{int(result.get('ended_s', 0)) + 1}.hparams"
         if result["status"] == "completed" and any(place.glob(f"*.{name}")):
@@ -122,6 +112,10 @@ class Results:
             outdated.unlink()
         if result["status"] != "completed":
             return
+        from tensorboard.plugins.hparams.summary_v2 import hparams_pb
+
+        from cofcallbacks.store.events import EventFile
+
         parameters = self.configurations[configuration]["parameters"]
         values = {key: v if isinstance(v, bool | int | float) else as_text(v) for key, v in parameters.items()}
         events = EventFile(place, name)

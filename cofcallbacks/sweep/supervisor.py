@@ -20,8 +20,9 @@ from cofcallbacks.analysis.advice.sentences import Note
 from cofcallbacks.analysis.advice.voice import Voice
 from cofcallbacks.capture.child import Child
 from cofcallbacks.capture.processes import adopt_orphans, end_descendants, reap_orphans
-from cofcallbacks.capture.session import Session
+from cofcallbacks.capture.session import ENDED_AS_STUCK, Session
 from cofcallbacks.schema import STATUSES
+from cofcallbacks.schema.status import Status
 from cofcallbacks.schema.sweep import Result
 from cofcallbacks.store import paths
 from cofcallbacks.store.reader import Segment
@@ -55,14 +56,18 @@ def _program_changed(spec: RunSpec) -> bool:
         return True
 
 
-def _watch(child: Child, polls: Sequence[Callable[[], None]], spec: RunSpec, parent: int) -> str | None:
+def _watch(
+    child: Child, session: Session, polls: Sequence[Callable[[], None]], spec: RunSpec, parent: int
+) -> str | None:
     """Why the run must be ended, if it does not end by itself."""
     deadline_s = time.monotonic() + (spec.timeout_s or math.inf)
 
     def why_stop(received: signal.struct_siginfo | None) -> str | None:
         if received or os.getppid() != parent:
             return "interrupted"
-        return "timeout" if time.monotonic() > deadline_s else None
+        if time.monotonic() > deadline_s:
+            return "timeout"
+        return "stuck" if session.why_stuck() else None
 
     return child.watch(STOPS, [*polls, lambda: reap_orphans([child.pid])], why_stop)
 
@@ -96,7 +101,9 @@ def _run(spec: RunSpec, run: Path, task: int, parent: int) -> Result:
     tasks = int(os.environ.get("SLURM_NTASKS", 1))
     waits = CpuWait(psutil.Process(parent).ppid() if tasks > 1 else os.getpid())
     env = {"PYTHONUNBUFFERED": "1", **os.environ, **spec.env, **sources.env}
-    session = Session(spec.command, env, spec.providers, run)
+    session = Session(
+        spec.command, env, spec.providers, run, end_stuck=spec.end_stuck, stuck_after_s=spec.stuck_after_s
+    )
     with folder.open_private(log_path, "ab") as log:
         from_byte = log.tell()
         try:
@@ -107,16 +114,18 @@ def _run(spec: RunSpec, run: Path, task: int, parent: int) -> Result:
             return {"status": "failed", "error": f"{session.command[0]} could not be started ({error.strerror})"}
     try:
         first_here = tasks == 1 or os.environ.get("SLURM_LOCALID") == "0"
-        stop = _watch(child, [session.tick, sources.poll, *([waits.poll] if first_here else [])], spec, parent)
+        polls = [session.tick, sources.poll, *([waits.poll] if first_here else [])]
+        stop = _watch(child, session, polls, spec, parent)
     finally:
         session.stop_clock()
         end_descendants()
-    reasons = {
-        "timeout": f"it ran for over timeout_s, {spec.timeout_s or 0:g} s",
-        "interrupted": "the sweep was stopped",
+    endings: dict[str | None, tuple[Status, str]] = {
+        "timeout": ("interrupted", f"it ran for over timeout_s, {spec.timeout_s or 0:g} s"),
+        "interrupted": ("interrupted", "the sweep was stopped"),
+        "stuck": ENDED_AS_STUCK,
     }
     tail = folder.log_tail(log_path, _OOM_SEARCH_LINES, from_byte)
-    number, outcome, _ = session.finish(child, ("interrupted", reasons[stop]) if stop else None, tail)
+    number, outcome, _ = session.finish(child, endings.get(stop), tail)
     result: Result = {"exit_code": outcome.exit_code, "duration_s": outcome.duration_s or 0.0, "segment": number}
     result["segments"] = [each for each in paths.segment_numbers(run) if each > earlier]
     segments = read_segments(run, result)
@@ -130,7 +139,9 @@ def _run(spec: RunSpec, run: Path, task: int, parent: int) -> Result:
     elif not stop and status == "interrupted":
         status = "failed"  # Not by us, so a resume would not know better than to run it for ever.
     reason = outcome.error or (None if status == "completed" else "the training stopped on an error")
-    if status == "completed" and (reason := _trained_apart(segments, tasks)):
+    if status == "stuck":
+        reason = session.why_stuck()
+    elif status == "completed" and (reason := _trained_apart(segments, tasks)):
         status = "failed"
     result["sources"] = [sources.finish(any(segment.trained for segment in segments))]
     result["lost_share"] = lost_share(waits.intervals, _periods(segments))

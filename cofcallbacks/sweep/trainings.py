@@ -10,15 +10,10 @@ from cofcallbacks.analysis.ranking import FIGURES, NOISE_SHARE, SPEEDS
 from cofcallbacks.analysis.rows import Rows
 from cofcallbacks.analysis.summary import summarise
 from cofcallbacks.analysis.summary_types import Summary, figure
-from cofcallbacks.errors import CofError
 from cofcallbacks.schema.facts import MemoryFacts
 from cofcallbacks.schema.sweep import Result
 from cofcallbacks.store.reader import Segment
-from cofcallbacks.sweep.attempt import measured, read_segments
-
-
-class NotWhole(CofError):
-    """A part of the run's record is missing, so no figure of it stands for the run."""
+from cofcallbacks.sweep.attempt import NotWhole, measured, read_segments
 
 
 class _Training(NamedTuple):
@@ -112,4 +107,4 @@ def figures_and_logged(run: Path, result: Result) -> tuple[dict[str, float | Non
         if not segment.manifest or segment.missing_ranks:
             raise NotWhole(f"segment {segment.number} is missing{', in part' if segment.path.exists() else ''}")
     chosen = measured(segments)
-    return (_figures(chosen) if chosen else {}) | {"duration_s": result["duration_s"]}, _logged(segments)
+    return _figures(chosen) if chosen else {}, _logged(segments)
