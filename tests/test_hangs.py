@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support.commands import ROOT, cof, wait_until
+from support.commands import ROOT, cof, torchrun, wait_until
 
 from cofcallbacks import load_run
 from cofcallbacks.analysis.live import liveness
@@ -95,11 +95,11 @@ def test_a_stuck_worker_is_named_and_becomes_a_stall_when_it_goes_on(start):
     workers = run.table("hangs").query("process == 'worker' and is_main")
     assert sorted(workers["doing"]) == ["idle", "own_work"]
     shown = cof("read", "cof").stdout
-    assert "cofcallbacks: stuck" in shown and "stuck, in data of step 5" in shown and "No findings" not in shown
+    assert "cofcallbacks: stuck" in shown and "stuck, in step 5 (data)" in shown and "No findings" not in shown
     Path("go").touch()
     assert process.wait(60) == 0
     (line,) = said()
-    assert f"in data of step 5, at hanging.py:{line_of('worker')}. It waits for its loader." in line
+    assert f"in step 5 (data), at hanging.py:{line_of('worker')}. It waits for its loader." in line
     summary = load_run("cof").summary
     assert (summary["live"], summary["now"], summary["steps"]) == (None, [], 8)
     (stall,) = (each for each in summary["findings"] if each["kind"] in ("stall", "hang"))
@@ -116,8 +116,8 @@ def test_a_broadcast_that_only_rank_0_enters(start):
         0,
         [(9, "on_train_batch_end")],
     )
-    assert "Rank 0 entered broadcast in other of step 10" in hang["evidence"]
-    assert "Rank 1 waits in all_reduce, in backward of step 11" in hang["evidence"]
+    assert "Rank 0 entered broadcast in step 10 (other)" in hang["evidence"]
+    assert "Rank 1 waits in all_reduce, in step 11 (backward)" in hang["evidence"]
     assert load_run("cof").summary["progress"]["total_steps"] == 20
 
 
@@ -126,17 +126,17 @@ def test_a_broadcast_that_only_rank_0_enters(start):
     ("fault", "state", "words"),
     [
         ("worker", "stuck", "Rank 1 waits for its loader in step 5"),
-        ("sleeps", "stuck", "Rank 1 stands in other of step 5"),
+        ("sleeps", "stuck", "Rank 1 stands in step 5 (other)"),
         ("stopped", "stopped", "Rank 1 was stopped by a signal"),
-        ("another", "stuck", "Rank 1 entered barrier in other of step 5"),
-        ("skips", "stuck", "Rank 1 skipped a collective, and went on to all_reduce in backward of step 7"),
-        ("fewer_batches", "stuck", "Rank 1 entered barrier"),
+        ("another", "stuck", "Rank 1 entered barrier in step 5 (other)"),
+        ("skips", "stuck", "Rank 1 skipped a collective, and went on to all_reduce in step 7 (backward)"),
+        ("fewer_batches", "stuck", "rank 1 came a step early"),
     ],
 )
 def test_the_rank_that_the_other_waits_for(start, fault, state, words):
     loop(start, fault, 2)
     hang = hang_once("stuck", state)
-    assert words in hang["evidence"] and "Rank 0 waits in " in hang["evidence"]
+    assert words in hang["evidence"] + hang["advice"] and "Rank 0 waits in " in hang["evidence"]
     assert (hang["rank"], first_line(hang)) == (1, ("hanging.py", line_of(fault)))
 
 
@@ -153,7 +153,7 @@ def test_a_killed_rank_is_named_while_the_other_hangs_and_after_the_job_is_gone(
     hang = hang_once("stuck", "dead")
     wait_until(lambda: now().now[0]["silent_s"] > 3)
     assert (hang["rank"], hang["where"]) == (1, None)
-    assert "Rank 1 has died. It was last seen in other of step 5. Rank 0 waits in all_reduce" in hang["evidence"]
+    assert "Rank 1 has died. It was last seen in step 5 (other). Rank 0 waits in all_reduce" in hang["evidence"]
     wait_until(said)
     ranks[0].kill()
     ranks[0].wait()
@@ -162,6 +162,31 @@ def test_a_killed_rank_is_named_while_the_other_hangs_and_after_the_job_is_gone(
         summary = load_run(record).summary
         assert (summary["live"], summary["findings"][0]["kind"], summary["findings"][0]["rank"]) == ("dead", "hang", 1)
         assert "had been stuck" in summary["findings"][0]["evidence"]
+
+
+@slow
+@pytest.mark.recent_torch
+def test_a_checkpoint_that_only_rank_0_saves_is_found_though_the_job_hangs_later(start):
+    hook = "def on_train_epoch_end(self):\n        if self.trainer.is_global_zero and self.current_epoch == 1:"
+    script = re.sub(r"def on_train_batch_end.*\n.*", lambda _: hook, RANK_ZERO)
+    script = script.replace("print(self.trainer.log_dir)", "self.trainer.save_checkpoint('x.ckpt')")
+    script = script.replace("20, devices", "max_epochs=5, devices")
+    script = script.replace(
+        "trainer.fit(", "trainer.callbacks.append(lightning.pytorch.callbacks.ModelCheckpoint())\ntrainer.fit("
+    )
+    Path("train.py").write_text(script)
+    start("train.py")
+    hang = hang_once("stuck", "stuck")
+    assert hang["rank"] == 0 and "Only rank 0 saved a checkpoint after step 40." in hang["evidence"]
+    assert "Call `trainer.save_checkpoint` on every rank" in hang["advice"]
+
+
+@slow
+def test_torchrun_tells_which_rank_was_killed():
+    command = [*torchrun(2), HANGING, "dies"]
+    cof("run", "-o", "cof", "-p", "time", "--", *command, status=1)
+    failure = load_run("cof").summary["failure"]
+    assert (failure["rank"], failure["error"]) == (1, "Rank 1 was ended by signal 9 (Killed)")
 
 
 @slow

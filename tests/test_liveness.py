@@ -10,6 +10,7 @@ from support.background import in_the_background
 from support.written import write_segment
 
 from cofcallbacks import load_run
+from cofcallbacks.analysis.live import is_alive
 from cofcallbacks.report import content
 from cofcallbacks.store import paths, silence
 
@@ -90,6 +91,12 @@ def test_an_overdue_rank_is_stuck_unless_the_one_that_it_may_wait_for_is_in_time
         beat(folder, 0, **other)
         beat(folder, 1, **mine)
         assert states() == expected
+
+
+def test_of_several_records_the_one_that_is_alive_is_watched():
+    write_segment("logs/version_0/cof")
+    beat(write_segment("logs/version_1/cof", status="unfinished").absolute())
+    assert paths.find_record(Path("logs"), prefer=is_alive) == Path("logs/version_1/cof")
 
 
 def test_a_later_segment_that_is_stuck_is_said_first():

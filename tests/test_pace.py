@@ -32,7 +32,7 @@ def promised_ends(framework, steps, **options):
 @pytest.mark.trainer
 @pytest.mark.parametrize(
     "options",
-    [{"validate_every": 2, "save_every": 5}, {"validate_every": 20, "accumulate": 2}, {"batches": 8, "save_every": 4}],
+    [{"validate_every": 3, "save_every": 7}, {"validate_every": 20, "accumulate": 2}, {"batches": 8, "save_every": 4}],
     ids=["often", "before the first validation", "epochs"],
 )
 def test_the_time_left_holds_from_a_fifth_of_the_way(framework, options):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -181,3 +182,26 @@ def test_torchrun_restarts_a_job_that_has_no_checkpoint_yet():
     run(*torchrun(2), "--max-restarts=1", LOOP[1], "--record=cof", "--steps=30", "--die", "kill-9")
     assert counts("cof") == (30, 1, 9)
     assert curves("cof") == {"tensorboard": [30]}
+
+
+MULTIRUN = """
+import hydra, torch
+
+@hydra.main(version_base=None)
+def main(config):
+    model = torch.nn.Linear(2, 1)
+    optimizer = torch.optim.Adam(model.parameters())
+    for _ in range(config.steps):
+        model(torch.ones(2)).sum().backward()
+        optimizer.step()
+
+main()
+"""
+
+
+@pytest.mark.slow
+def test_each_job_of_hydras_multirun_is_a_segment_of_its_own():
+    Path("train.py").write_text(MULTIRUN)
+    cof("run", "-o", "cof", "-p", "time", "--", sys.executable, "train.py", "-m", "+steps=3,5")
+    jobs = [load_run("cof", segment).summary["job"] for segment in (1, 2)]
+    assert [(job["steps"], job["restarts"]) for job in jobs] == [(3, 0), (5, 0)]

@@ -61,7 +61,7 @@ def test_30_s_and_ten_times_the_longest_and_ten_minutes_for_a_first_time(caplog)
     limit_in(loop, "backward")
     assert not idle(loop.clock, 29) and "stuck" not in caplog.text
     assert idle(loop.clock, 2) and idle(loop.clock, 100)
-    assert caplog.text.count("been stuck") == 1 and "in backward of step 6" in caplog.text
+    assert caplog.text.count("been stuck") == 1 and "in step 6 (backward)" in caplog.text
     loop.finish()
 
 
@@ -126,6 +126,20 @@ def test_a_long_validation_and_a_first_checkpoint_are_no_hang_and_a_callback_is(
     assert overdue == {"validation": [False] * 6, "checkpoint": [False] * 2, "other": [False] * 4 + [True, False]}
     assert caplog.text.count("been stuck") == 1
     assert load_run(".").table("waits")[["step", "phase", "duration_s"]].to_numpy().tolist() == [[5, "other", 40]]
+
+
+def test_the_scripts_own_work_between_epochs_and_after_a_save_gets_ten_minutes():
+    loop = Loop(CofTimer()).steps(3, forward=0.1)
+    assert loop.recording.vigil.beat().limit_s == 30
+    loop.span("checkpoint", 1.0)
+    assert loop.recording.vigil.beat().limit_s == 600
+    assert loop.steps(1, forward=0.1).recording.vigil.beat().limit_s == 30
+
+    def on_train_epoch_end():
+        return idle(loop.clock, 500)
+
+    assert not on_train_epoch_end()
+    loop.finish()
 
 
 def test_a_compile_in_the_middle_of_a_run_gets_ten_minutes():

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
@@ -9,8 +10,8 @@ from cofcallbacks.analysis.summary_types import Live, Progress, RankNow
 from cofcallbacks.devices.process import state_of
 from cofcallbacks.schema import STATUSES
 from cofcallbacks.schema.live import SILENT, STOPPED
-from cofcallbacks.store import silence
-from cofcallbacks.store.reader import Segment
+from cofcallbacks.store import paths, silence
+from cofcallbacks.store.reader import Segment, read_segment
 from cofcallbacks.store.waits import Standing, is_stuck
 
 RUNNING, STUCK, DEAD = "running", "stuck", "dead"
@@ -62,11 +63,11 @@ def liveness(segment: Segment) -> Liveness:
     listen([segment])
     silent_s = silence.silence_s(segment)
     states, is_hung = _states(segment, silent_s)
-    is_alive = any(state != DEAD for state in states.values())
+    lives = any(state != DEAD for state in states.values())
     worst = max((status.status for status in segment.statuses.values()), key=STATUSES.index, default=None)
-    if not is_alive and (not states or worst != "unfinished"):
+    if not lives and (not states or worst != "unfinished"):
         return Liveness(None, [])
-    if is_alive and not any(status.beat for status in segment.statuses.values()):
+    if lives and not any(status.beat for status in segment.statuses.values()):
         return Liveness(None, [])  # In format 1, a rank that hangs writes as one that runs.
     now: list[RankNow] = []
     for rank, status in segment.statuses.items():
@@ -87,7 +88,11 @@ def liveness(segment: Segment) -> Liveness:
         )
     order = (DEAD, STOPPED, SILENT, STUCK, RUNNING, WAITING, ENDED)
     now.sort(key=lambda each: (order.index(each["state"]), each["step"], -(each["since_s"] or 0.0)))
-    return Liveness("dead" if not is_alive else "stuck" if is_hung else "running", now)
+    return Liveness("dead" if not lives else "stuck" if is_hung else "running", now)
+
+
+def is_alive(record: Path) -> bool:
+    return liveness(read_segment(record, paths.segment_numbers(record)[-1])).live in (RUNNING, STUCK)
 
 
 def progress(segment: Segment, live: Live | None) -> Progress | None:
@@ -106,8 +111,8 @@ def progress(segment: Segment, live: Live | None) -> Progress | None:
     # The freshest: rank 0 writes most often.
     first = paces[0]
     return {
-        "step": first.steps_done,
-        "total_steps": first.total_steps,
+        "step": first.steps_before + first.steps_done,
+        "total_steps": None if first.total_steps is None else first.steps_before + first.total_steps,
         "eta_s": first.eta_s if live == RUNNING else None,
         "step_s": first.step_s,
         "samples_per_s": rate_per_s([pace.samples_per_s for pace in paces]),

@@ -7,7 +7,8 @@ import sys
 from cofcallbacks.adapters.loop.watch import Watch
 from cofcallbacks.callbacks.attach import Attacher
 from cofcallbacks.callbacks.provided import is_wanted, provided
-from cofcallbacks.errors import ends_the_process
+from cofcallbacks.capture.killed_ranks import note_killed_rank
+from cofcallbacks.errors import ends_the_process, give_up
 from cofcallbacks.patching import Patches
 from cofcallbacks.sampling import early
 
@@ -30,3 +31,7 @@ def _end(watch: Watch) -> None:
     error = getattr(sys, "last_value", None)
     watch.record_use_of_a_gpu()
     watch.end(error if error and ends_the_process(error) else None)
+    try:
+        note_killed_rank(error)
+    except Exception as own_error:
+        give_up("naming the rank that was killed", own_error)

@@ -64,7 +64,7 @@ def _evidence(segment: Segment, first: RankNow) -> str:
             return finding["evidence"]
     except Exception as error:
         give_up("the explanation of the hang", error)
-    return f"The job is stuck. Rank {first['rank']} was last seen in {first['phase']} of step {first['step']}."
+    return f"The job is stuck. Rank {first['rank']} was last seen in step {first['step']} ({first['phase']})."
 
 
 class Lookout:

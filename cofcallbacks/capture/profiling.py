@@ -61,7 +61,7 @@ def _check(segment: Segment, ranks: list[int]) -> None:
         if any(RECORDING in status.unmeasured for status in segment.statuses.values()):
             raise CofError("The job is no longer recorded, so it cannot be profiled. `cof read` says why.")
         raise CofError("The job has ended, so there is no step to profile. `cof read` shows what it recorded.")
-    place = f"rank {now[0]['rank']} was last in {now[0]['phase']} of step {now[0]['step']:,}"
+    place = f"rank {now[0]['rank']} was last in step {now[0]['step']:,} ({now[0]['phase']})"
     if state == live.DEAD:
         raise NotRunning(f"The job is dead, or this is a copy of its record: {place}. It cannot be profiled.")
     if state == live.STUCK:

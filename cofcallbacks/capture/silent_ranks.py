@@ -37,7 +37,7 @@ def speak_for(segment: Segment, ranks: Sequence[RankNow]) -> None:
         where = f", at {Path(thread.file).name}:{thread.line}" if thread and thread.file else ""
         how = f"Pid {each['pid']} was stopped by a signal" if each["state"] == STOPPED else "None of its threads runs"
         log.warning(
-            f"cofcallbacks: {who} has been stuck for {each['silent_s'] or 0:.0f} s in {each['phase']} of step "
-            f"{each['step']}{where}. {how}. "
+            f"cofcallbacks: {who} has been stuck for {each['silent_s'] or 0:.0f} s{where}. {how}. "
+            f"It was last seen in step {each['step']} ({each['phase']}). "
             f"Details: cof read {shlex.quote(str(segment.path.parent))} --segment {segment.number}"
         )

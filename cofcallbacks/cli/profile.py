@@ -23,6 +23,7 @@ def profile(
     as_json: AsJson = False,
 ) -> None:
     """Have a running job profile its next steps, on all ranks."""
+    from cofcallbacks.analysis.live import is_alive
     from cofcallbacks.capture.profiling import ask
     from cofcallbacks.store import paths
     from cofcallbacks.store.run_name import split_segment
@@ -33,7 +34,7 @@ def profile(
     if timeout_s is not None and not timeout_s > 0:
         raise InputError(f"--timeout takes a positive number of seconds, not {timeout_s:g}.")
     # A later run moves the link `latest`.
-    record = paths.find_record(path.resolve() if path.is_symlink() else path)
+    record = paths.find_record(path.resolve() if path.is_symlink() else path, prefer=is_alive)
     segment, answers = ask(record, choice, steps, timeout_s, lambda line: stderr.write(f"cof: {line}\n"))
     _show(record, segment.number, steps, answers, as_json)
 

@@ -22,6 +22,8 @@ class Plan:
     # A validation comes every so many steps, and is as much work as so many training batches.
     validation_steps: float | None = None
     validation_batches: float = 0.0
+    # The spans that follow the last step, whatever their rhythm.
+    ends_with: tuple[str, ...] = ()
     # When a time limit ends the training, by the device's `now_s`.
     until_s: float | None = None
     epoch_steps: int | None = None

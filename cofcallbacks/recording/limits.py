@@ -1,6 +1,7 @@
 """For how long a rank may go without progress."""
 
 import os
+import re
 
 from cofcallbacks.errors import log
 from cofcallbacks.recording.entry import Entry
@@ -13,6 +14,10 @@ _LONGEST_TIMES = 10
 _FIRST_TIME_S = 600.0
 _COMPILERS = ("/torch/_dynamo/convert_frame", "/torch/_inductor/compile_fx", "/triton/compiler/", "/cpp_extension.py")
 _DEBUGGERS = ("/bdb.py", "/pydevd.py")
+_COLLECTIVES = "/torch/distributed/"
+# What scripts do now and then, and which takes long: an upload, or an evaluation by another program.
+_CHORES = ("/subprocess.py", "/socket.py", "/ssl.py", "/http/client.py")
+_EPOCH_HOOK = re.compile(r"on_\w*epoch_(start|begin|end)")
 # A loop that polls shows a stack or two, and one that computes many.
 _STACKS_OF_WORK = 4
 
@@ -31,8 +36,10 @@ def stuck_after_s(job: Job) -> float:
 class Stretch:
     """The time since the last progress, and what the training thread was seen to do in it."""
 
-    def __init__(self, start_s: float, phase: str) -> None:
-        self.start_s, self.phase = start_s, phase
+    def __init__(self, start_s: float, phase: str, is_an_occasion: bool) -> None:
+        """`is_an_occasion`: it lies between epochs, or follows a validation or a checkpoint."""
+        self.start_s, self.phase, self._is_an_occasion = start_s, phase, is_an_occasion
+        self._is_in_a_collective = False
         self.idle_s = self.paused_s = 0.0
         self.compiles = self.is_exempt = False
         self._stacks: set[int] = set()
@@ -40,13 +47,18 @@ class Stretch:
     def see(self, stack: Stack, is_training: bool) -> None:
         self.compiles |= any(part in frame.file for frame in stack for part in _COMPILERS)
         self.is_exempt = not is_training or any(frame.file.endswith(_DEBUGGERS) for frame in stack)
+        self._is_an_occasion |= any(
+            frame.file.endswith(_CHORES) or _EPOCH_HOOK.fullmatch(frame.function) for frame in stack
+        )
+        self._is_in_a_collective = any(_COLLECTIVES in frame.file for frame in stack[-1:])
         if len(self._stacks) < _STACKS_OF_WORK:
             self._stacks.add(hash(stack))
 
     @property
     def does_new_work(self) -> bool:
-        """`other` is whatever the script does, so its earlier turns say nothing of one that computes for long."""
-        return self.compiles or (self.phase == OTHER and len(self._stacks) == _STACKS_OF_WORK)
+        """`other` is whatever the script does, so its turn in each step says nothing of what is rare."""
+        is_rare = self._is_an_occasion or len(self._stacks) == _STACKS_OF_WORK
+        return self.compiles or (self.phase == OTHER and is_rare and not self._is_in_a_collective)
 
 
 class Limits:

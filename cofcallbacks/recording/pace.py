@@ -12,7 +12,7 @@ from cofcallbacks.schema import DATA, FORWARD, H2D, STARTUP, VALIDATION, warmup_
 from cofcallbacks.schema.live import Pace
 
 _RECENT_STEPS, _RECENT_S = 50, 60.0
-_MARKS_MOST = 64
+_MARKS_MOST = 16
 # Something that is this many periods late is rarer than it looked.
 _LATE = 1.5
 # A mean period is not exact, and the last turn often comes with the last step.
@@ -100,11 +100,12 @@ class Pacer:
         # Whether it is finite now matters more than whether it was.
         finite = [loss for loss in losses if math.isfinite(loss)] if losses and math.isfinite(losses[-1]) else []
         uncounted = max(0, (self._steps_before() or 0) - self.start_step)
-        total = self._total_steps(steps, done + uncounted)
+        total = self._total_steps(steps, uncounted)
         return Pace(
-            steps_done=done + uncounted,
+            steps_done=done,
+            steps_before=uncounted,
             total_steps=total,
-            eta_s=self._eta_s(total and total - uncounted, done, steps, phase_s),
+            eta_s=self._eta_s(total, done, steps, phase_s),
             step_s=sum(phase_s.values()) if steps else None,
             samples_per_s=_rate_per_s(steps, "samples"),
             tokens_per_s=_rate_per_s(steps, "tokens"),
@@ -122,13 +123,13 @@ class Pacer:
         warm_from = self.start_step + warmup_steps(steps[-1].step - self.start_step)
         return [step for step in steps if step.step > warm_from and step.start_s >= steps[-1].start_s - _RECENT_S]
 
-    def _total_steps(self, steps: list[Entry], done: int) -> int | None:
+    def _total_steps(self, steps: list[Entry], uncounted: int) -> int | None:
         """None once the run has shown that the plan does not hold."""
         plan = self._job.plan
-        if plan.total_steps is None or done > plan.total_steps:
+        if plan.total_steps is None or self._line.steps_done + uncounted > plan.total_steps:
             return None
         most = plan.batches_a_step
-        return None if most and any(step.micro_batches > most for step in steps) else plan.total_steps
+        return None if most and any(step.micro_batches > most for step in steps) else plan.total_steps - uncounted
 
     def _eta_s(self, total: int | None, done: int, steps: list[Entry], phase_s: dict[str, float]) -> float | None:
         line, plan, marks = self._line, self._job.plan, self._marks
@@ -149,16 +150,25 @@ class Pacer:
         return eta_s if left_s is None else min(eta_s, left_s)
 
     def _turns_left(self, name: str, total: int, done: int) -> int:
+        count, last_step = self._by_rhythm(name, total, done)
+        return count + (name in self._job.plan.ends_with and last_step < total - _NEARLY)
+
+    def _by_rhythm(self, name: str, total: int, done: int) -> tuple[int, float]:
+        """How many turns are left, and the step of the last."""
         planned, turns = self._job.plan.validation_steps if name == VALIDATION else None, self._turns.get(name)
         if turns is None:
-            return math.floor(total / planned + _NEARLY) - math.floor(self.start_step / planned) if planned else 0
+            count = math.floor(total / planned + _NEARLY) if planned else 0
+            return (count - math.floor(self.start_step / planned), count * planned) if planned else (0, 0)
+        if turns.last_step >= total:
+            return 0, total
         if turns.count > 1:
             period = (turns.last_step - turns.first_step) / (turns.count - 1)
         else:
             period = planned or turns.last_step - self.start_step - (name == _EPOCH)
         if done - turns.last_step > _LATE * period:
-            return math.floor((total - done) * (turns.count - 1) / (done - self.start_step))
-        return math.floor((total - turns.last_step) / period + _NEARLY * (name != _EPOCH))
+            return math.floor((total - done) * (turns.count - 1) / (done - self.start_step)), done
+        count = math.floor((total - turns.last_step) / period + _NEARLY * (name != _EPOCH))
+        return count, turns.last_step + count * period
 
 
 def _rate_per_s(steps: list[Entry], count: str) -> float | None:

@@ -42,6 +42,8 @@ class Timeline:
         self.holds: list[Hold] = []
         self.steps_done = 0
         self.step: Entry | None = None
+        # At which the last validation or checkpoint began.
+        self.span_step = -1
         # A loop shows only later whether its step has ended. The last one then waits here to be delivered.
         self.holds_steps_back = False
         self.held_back: Entry | None = None
@@ -201,6 +203,7 @@ class Timeline:
     def begin_span(self, name: str) -> None:
         """Step outside, until `end_span` or the next `work`. Spans nest: a checkpoint interrupts a validation."""
         self._suspended.append((self.entry.span, self.named))
+        self.span_step = self.step_number
         self._switch(name)
 
     def end_span(self) -> None:

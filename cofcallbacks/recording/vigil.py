@@ -24,7 +24,7 @@ class Vigil:
         self.have_loops_ended = False
         self._job, self._line, self._record, self._pacer = job, line, record, pacer
         self._thread = threading.get_ident()
-        self._stretch = Stretch(line.last_s, line.phase)
+        self._stretch = self._new_stretch(line.last_s, line.phase)
         self._wait: Wait | None = None
         self._ended_in: Wait | None = None
         self._went_on_s = self._ask_at_s = 0.0
@@ -34,7 +34,7 @@ class Vigil:
         line, stretch, wait = self._line, self._stretch, self._wait
         last_s, phase, entry, now_s = line.last_s, line.phase, line.entry, line.now_s()
         if (stretch.start_s, stretch.phase) != (last_s, phase):
-            stretch, wait = Stretch(last_s, phase), None
+            stretch, wait = self._new_stretch(last_s, phase), None
         wait = wait or self._ended_in
         idle_s, is_open = max(0.0, now_s - last_s), self._record.status.status == "unfinished"
         return Heartbeat(
@@ -61,7 +61,7 @@ class Vigil:
         last_s, phase = line.last_s, line.phase
         if (stretch.start_s, stretch.phase) != (last_s, phase):
             self._go_on(stretch)
-            self._stretch = stretch = Stretch(last_s, phase)
+            self._stretch = stretch = self._new_stretch(last_s, phase)
             stretch.paused_s = min(paused_s, line.now_s() - last_s)
             return False
         stretch.idle_s = line.now_s() - last_s
@@ -88,6 +88,10 @@ class Vigil:
         elif not is_well:
             wait = wait or (self._last_wait if line.now_s() - self._went_on_s < _UNWINDING_S else None)
             self._ended_in = wait if wait and line.steps_done <= wait.step else None
+
+    def _new_stretch(self, start_s: float, phase: str) -> Stretch:
+        line = self._line
+        return Stretch(start_s, phase, line.entry.span is not None or line.span_step == line.step_number)
 
     def _limit_s(self, stretch: Stretch) -> float | None:
         done = self._line.steps_done

@@ -82,7 +82,7 @@ class Wait:
         where = f", at {Path(str(at.file)).name}:{at.line}" if at else ""
         details = f" Details: cof read {shlex.quote(str(place.record))} --segment {place.segment}" if place else ""
         log.warning(
-            f"cofcallbacks: {who} has been stuck for {beat.idle_s:.0f} s in {self._base.phase} of step {self.step}"
+            f"cofcallbacks: {who} has been stuck for {beat.idle_s:.0f} s in step {self.step} ({self._base.phase})"
             f"{where}.{_WAITS_FOR.get(self.doing, '')}{details}"
         )
 

@@ -14,7 +14,7 @@ def _progress(progress: Progress) -> str:
 
 
 def _rank(now: RankNow) -> str:
-    place = f"{now['phase']} of step {now['step']}"
+    place = f"step {now['step']} ({now['phase']})"
     if now["state"] in ("dead", "ended") or now["since_s"] is None:
         text = f"{now['state']}, last in {place}"
     else:

@@ -25,7 +25,9 @@ def _row(base: HangRow, thread: Thread, reader: Reader) -> HangRow:
     text = "\n".join(f"{frame.file}:{frame.line} {frame.function}" for frame in thread.stack[-_FRAMES_MOST:])
     row = replace(base, thread=mask_text(thread.name), is_main=thread.is_main, call=reading.call, stack=mask_text(text))
     if reading.work == TRAINER and str(reading.call).endswith(_TRAINERS_CALLS):  # That line is on every stack.
-        row.call = f"{reader.module(thread.stack[-1].file)}.{thread.stack[-1].function}"
+        hooks = [frame for frame in thread.stack if frame.function.startswith("on_") and "/callbacks/" in frame.file]
+        frame = next(iter(hooks), thread.stack[-1])
+        row.call = f"{reader.module(frame.file)}.{frame.function}"
     elif reading.own:
         row.file, row.line, row.function = mask_text(reading.own.file), reading.own.line, reading.own.function
     return row

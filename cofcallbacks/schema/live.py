@@ -53,6 +53,8 @@ class Pace(Struct, omit_defaults=True):
 
     steps_done: int
     total_steps: int | None = None
+    # Those of a resumed loop's earlier processes. Like its rows, the two counts above leave them out.
+    steps_before: int = 0
     eta_s: float | None = None
     step_s: float | None = None
     samples_per_s: float | None = None

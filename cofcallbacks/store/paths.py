@@ -4,6 +4,7 @@ import json
 import os
 import re
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
@@ -102,8 +103,8 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
-def find_record(path: Path) -> Path:
-    """`path` itself, or the only record below it."""
+def find_record(path: Path, prefer: Callable[[Path], bool] | None = None) -> Path:
+    """`path` itself, or the only record below it, or the only one of several that is preferred."""
     if not path.is_dir():
         problem = "is not a folder" if path.exists() else "does not exist"
         raise InputError(f"{path} {problem}. Give a run's record, such as lightning_logs/version_0/cof.")
@@ -114,6 +115,8 @@ def find_record(path: Path) -> Path:
             subfolders.clear()
     if not records:
         raise InputError(f"There is no record in or below {path}. `cof run`, CofTimer() or cofrecord() writes one.")
+    if len(records) > 1 and prefer and len(preferred := list(filter(prefer, records))) == 1:
+        return preferred[0]
     if len(records) > 1:
         listed = "".join(f"\n  {record}" for record in sorted(records)[:_RECORDS_LISTED])
         more = "\n  ..." if len(records) > _RECORDS_LISTED else ""

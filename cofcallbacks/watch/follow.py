@@ -6,6 +6,7 @@ import signal
 import time
 from pathlib import Path
 
+from cofcallbacks.analysis.live import is_alive
 from cofcallbacks.errors import InputError
 from cofcallbacks.report.terminal import console
 from cofcallbacks.store import paths
@@ -34,7 +35,7 @@ def _open(path: Path, choice: SegmentChoice, may_wait: bool) -> Watched | None:
         return WatchedSweep(path.resolve())
     if may_wait and not path.is_file() and not any(path.rglob("segment-*")):
         return None
-    record = paths.find_record(path).resolve()
+    record = paths.find_record(path, prefer=is_alive).resolve()
     numbers = paths.segment_numbers(record)
     if choice is not None and choice not in numbers and not (may_wait and choice > numbers[-1]):
         raise InputError(f"{record} has no segment {choice}. It has {', '.join(map(str, numbers))}.")

@@ -11,6 +11,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from cofcallbacks.analysis.live import DEAD, RUNNING, STUCK, listen, liveness, progress
+from cofcallbacks.analysis.outcome import failure_of
 from cofcallbacks.analysis.ranking import is_ours
 from cofcallbacks.analysis.summary_types import Live, Progress, WordedFinding
 from cofcallbacks.report.sweep_table import label, varied
@@ -171,6 +172,13 @@ class SweepFollower:
         if result["status"] not in folder.UNFINISHED:
             run.state = DONE if result["status"] == "completed" else FAILED
             run.duration_s, run.error = result.get("duration_s"), result.get("error")
+            # The result has only the exit status.
+            if (
+                result["status"] in ("failed", "oom")
+                and (last := newest_segment(place))
+                and (cause := failure_of(last))
+            ):
+                run.error = cause["error"]
             if folder.read_attempt(place)["status"] == result["status"]:
                 self._ended[run_id] = (modified_s, run)
             return run, None

@@ -37,9 +37,9 @@ def go_wrong():
         ctypes.PyDLL(None).sleep(600)  # holds_the_gil
     elif FAULT == "another":
         dist.barrier()  # another
-    elif FAULT == "killed":
+    elif FAULT in ("killed", "dies"):
         time.sleep(1)
-        if not os.fork():  # It keeps the sockets open, so the others hear nothing, as under NCCL.
+        if FAULT == "killed" and not os.fork():  # It keeps the sockets open, so the others hear nothing, as under NCCL.
             time.sleep(600)
         os.kill(os.getpid(), signal.SIGKILL)
 

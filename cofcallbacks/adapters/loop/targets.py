@@ -11,7 +11,7 @@ from cofcallbacks.adapters.deepspeed import ENGINE_MODULE
 # What `Listener.hear` is told of them. `batches` is a loader whose `__iter__` is a generator around torch's.
 Event = Literal[
     "iterate", "fetch", "batches", "call", "backward", "clip", "update", "scaled_update", "checkpoint", "generate",
-    "clipping", "scale", "engine_backward", "engine_update", "load",
+    "clipping", "scale", "engine_backward", "engine_update", "load", "new_job",
 ]  # fmt: skip
 
 _FABRIC: dict[str, dict[str, Event]] = {
@@ -44,6 +44,7 @@ TARGETS: dict[str, dict[str, Event]] = {
     "torch.distributed.checkpoint.staging": dict.fromkeys(
         ("DefaultStager.stage", "BlockingAsyncStager.stage"), "checkpoint"
     ),
+    "hydra.core.hydra_config": {"HydraConfig.set_config": "new_job"},
     "safetensors.torch": {"serialize_file": "checkpoint"},
     "transformers.modeling_utils": {"PreTrainedModel.save_pretrained": "checkpoint"},
     "transformers.generation.utils": {"GenerationMixin.generate": "generate"},

@@ -163,6 +163,8 @@ class Watch:
         if self._is_busy or (self._thread != get_ident() and not self._moves_to_this_thread(event, kwargs)):
             return None
         self.catch_up()
+        if event == "new_job":
+            return self.guard(self._begin_anew)
         end = self.guard(self.listener.hear, event, args, kwargs)
         if event == "update":
             return None
@@ -170,6 +172,13 @@ class Watch:
         # A scaler and a clipping function call the optimizer, or each other.
         self._is_busy = event not in ("call", "scaled_update")
         return partial(self._ended, end, was_deaf)
+
+    def _begin_anew(self) -> None:
+        """Hydra's multirun trains one configuration after the other in one process."""
+        if self._settings.get("automatic") and self.recording and self.listener.is_training:
+            self.listener.close(None)
+            del self.listener
+            self._started_s = self._started_s and time.perf_counter()
 
     def _ended(self, end: End | None, was_deaf: bool, result: object, error: BaseException | None) -> None:
         self._is_busy, self._calls.is_deaf = False, was_deaf

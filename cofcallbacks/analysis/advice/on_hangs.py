@@ -8,25 +8,26 @@ from cofcallbacks.analysis.advice.sentences import Sentence
 @unique
 class Evidence(Sentence):
     IS_STUCK = "The job has been stuck for {stuck_s}."
-    WAS_STUCK = "The job had been stuck for {stuck_s} when it ended."
-    WENT_ON = "The job was stuck for {stuck_s}, and then went on."
-    DIED = "{who:capital} has died. It was last seen in {phase} of step {step}."
-    STOPPED = "{who:capital} was stopped by a signal{at}. It was last seen in {phase} of step {step}."
-    SILENT = "{who:capital} fell silent{at}, and writes no heartbeat. It was last seen in {phase} of step {step}."
+    WAS_STUCK = "The job had been stuck for {stuck_s} when it ended. This is how it stood."
+    WENT_ON = "The job was stuck for {stuck_s}, and then went on. This is how it stood."
+    DIED = "{who:capital} has died. It was last seen in step {step} ({phase})."
+    STOPPED = "{who:capital} was stopped by a signal{at}. It was last seen in step {step} ({phase})."
+    SILENT = "{who:capital} fell silent{at}, and writes no heartbeat. It was last seen in step {step} ({phase})."
     ENDED = "{who:capital} has ended, after step {step}."
     WENT_AHEAD = "{who:capital} has gone on to step {step}."
     IN_LOADER = "{who:capital} waits for its loader in step {step}{at}."
     WORKER_STANDS = "Its worker, pid {worker}, stands{worker_at}."
     WORKER_STOPPED = "Its worker, pid {worker}, was stopped by a signal{worker_at}."
     WORKERS_IDLE = "None of its workers is loading."
-    STANDS = "{who:capital} stands in {phase} of step {step}{at}."
-    ON_DEVICE = "{who:capital} waits for its device in {phase} of step {step}{at}."
-    ENTERED_ANOTHER = "{who:capital} entered {op} in {phase} of step {step}{at}, and the others did not."
-    SKIPPED = "{who:capital} skipped a collective, and went on to {op} in {phase} of step {step}{at}."
+    STANDS = "{who:capital} stands in step {step} ({phase}){at}."
+    ON_DEVICE = "{who:capital} waits for its device in step {step} ({phase}){at}."
+    ENTERED_ANOTHER = "{who:capital} entered {op} in step {step} ({phase}){at}, and the others did not."
+    SKIPPED = "{who:capital} skipped a collective, and went on to {op} in step {step} ({phase}){at}."
     SO_DO = "The same goes for {alike}."
     AND_AGAIN = "That was the longest of {stalls} such times, which cost {lost_s}."
-    OTHERS_WAIT = "{others:capital} {wait} in {others_op}, in {others_phase} of step {others_step}{others_at}."
-    ALL_WAIT = "{who:capital} {wait} in {op}, in {phase} of step {step}{at}."
+    SAVED_ALONE = "Only {savers} saved a checkpoint after step {saved_step}."
+    OTHERS_WAIT = "{others:capital} {wait} in {others_op}, in step {others_step} ({others_phase}){others_at}."
+    ALL_WAIT = "{who:capital} {wait} in {op}, in step {step} ({phase}){at}."
 
 
 @unique
@@ -42,6 +43,14 @@ class Remedy(Sentence):
         "Every rank must make the same collectives in the same order. Move that call out of any branch that "
         "depends on the rank or on its data."
     )
+    OR_FEWER_STEPS = (
+        "If all ranks are meant to get there, {who} came a step early: give all the same number of batches, "
+        "and skip a batch on all or none."
+    )
+    FIND_THE_EXTRA_CALL = (
+        "Every rank must make the same collectives in the same order. Look for an earlier call that only some made."
+    )
+    SAVE_ON_ALL = "Call `trainer.save_checkpoint` on every rank, since it holds a barrier. Only rank 0 writes the file."
     MEND_LOADING = "Give that read a time-out. With `DataLoader(timeout=...)`, a worker that hangs is an error."
     MEND_THE_LINE = "See what that line waits for, and give it a time-out. The table `hangs` has every thread's stack."
     SEE_THE_STACKS = "The table `hangs` has every thread's stack."

@@ -12,7 +12,7 @@ from cofcallbacks.analysis.rows import Rows
 from cofcallbacks.analysis.standstill import Saved, Stand, may_have_hung, past_stands, stands
 from cofcallbacks.analysis.summary_types import Place
 from cofcallbacks.analysis.wording import some
-from cofcallbacks.schema import BACKWARD, FORWARD, FORWARD_BACKWARD, OPTIMIZER
+from cofcallbacks.schema import BACKWARD, CHECKPOINT, FORWARD, FORWARD_BACKWARD, OPTIMIZER
 from cofcallbacks.schema.live import COLLECTIVE, DEVICE, IDLE, LOADER, SILENT, STOPPED, HangRow, WaitRow
 from cofcallbacks.store.reader import Segment
 
@@ -147,14 +147,36 @@ def _finding(kind: str, opening: Evidence, segment: Segment, ranks: Sequence[Sta
         if row and row.file
     ]
     remedy = Remedy.SEE_THE_STACKS if remedy is Remedy.MEND_THE_LINE and not where else remedy
+    remedies = [remedy]
+    if said is Evidence.ENTERED_ANOTHER:
+        remedies = [remedy if where else Remedy.FIND_THE_EXTRA_CALL]
+        remedies += [Remedy.OR_FEWER_STEPS] if others and first.step < others[0].step else []
     rank = None if said is Evidence.ALL_WAIT and len(blamed) > 1 else first.rank
-    return Finding(kind, evidence, [remedy], figures, rank=rank, where=where, as_bad_as=math.inf)
+    return Finding(kind, evidence, remedies, figures, rank=rank, where=where, as_bad_as=math.inf)
+
+
+def _with_a_lone_save(found: Finding, rows: Rows, ranks: Sequence[Stand]) -> Finding:
+    """Its barrier has met one of the others' collectives, so the job hangs only at some later one."""
+    spans = rows.table("spans")
+    saves = spans[spans["name"] == CHECKPOINT].groupby("rank")["step"].agg(["size", "max"])
+    counts = [int(saves["size"].get(stand.rank, 0)) for stand in ranks]
+    if not (savers := [stand for stand, count in zip(ranks, counts, strict=True) if count > min(counts)]):
+        return found
+    figures: Figures = {"savers": _named(savers, len(ranks)), "saved_step": int(saves["max"][savers[0].rank])}
+    return found._replace(
+        evidence=[*found.evidence, Evidence.SAVED_ALONE],
+        remedies=[Remedy.SAVE_ON_ALL],
+        figures={**found.figures, **figures},
+        rank=savers[0].rank,
+    )
 
 
 def hang(rows: Rows, now: Liveness) -> Finding | None:
     if not may_have_hung(rows.segment, now) or not (ranks := stands(rows.segment, now, Saved(rows))):
         return None
     found = _finding("hang", Evidence.IS_STUCK if now.live == STUCK else Evidence.WAS_STUCK, rows.segment, ranks)
+    if Remedy.FIND_THE_EXTRA_CALL in found.remedies and rows.manifest.framework == "lightning":
+        return _with_a_lone_save(found, rows, ranks)
     if now.live != STUCK and found.remedies[0] in (Remedy.CONTINUE, Remedy.LOOK_FROM_OUTSIDE):
         return found._replace(remedies=[Remedy.SEE_THE_STACKS])
     return found
