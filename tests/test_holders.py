@@ -164,6 +164,9 @@ def test_a_sum_of_losses_is_a_chain_back_to_its_first():
 def card(monkeypatch):
     """The host stands still, and the tensors count as the device's."""
     monkeypatch.setattr("psutil.Process.memory_info", lambda self: type("Info", (), {"rss": GIB}))
+    # In a worker that has run many tests, one garbage collection takes longer than a look may.
+    monkeypatch.setattr("cofcallbacks.probes.holders.look._WALK_S", 5.0)
+    monkeypatch.setattr("cofcallbacks.probes.holders.look._WEIGH_S", 5.0)
     return Gpu(total_bytes=10 * GIB)
 
 

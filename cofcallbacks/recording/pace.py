@@ -57,6 +57,7 @@ class Pacer:
         self.epochs = 0
         self.epoch_starts: deque[int] = deque(maxlen=2)
         self._recent: deque[Entry] = deque(maxlen=_RECENT_STEPS)
+        self._last: Pace | None = None
         self._turns: dict[str, _Turns] = {}
         # The count and the time of the usual steps, now and at some earlier points.
         self._usual = (0, 0.0)
@@ -90,7 +91,15 @@ class Pacer:
         if span.step > self.start_step and span.span != STARTUP and span.step != self.stuck_step:
             self._add_turn(str(span.span), span.step, span.duration_s)
 
+    def end(self) -> None:
+        """A recording may be kept long after its end, and needs its steps no more."""
+        if self._recent:
+            self._last = self.read()
+            self._recent.clear()
+
     def read(self) -> Pace:
+        if self._last:
+            return self._last
         steps, done = self._recent_steps(), self._line.steps_done
         phase_s: dict[str, float] = defaultdict(float)
         for step in steps:

@@ -272,6 +272,7 @@ class Recording:
         if self in under_way:
             under_way.remove(self)
         self.probes.release()
+        self.pacer.end()
         self.job.let_go()
         self.curves.window = Window()
         self.record.writer.close(wait=not (status == "completed" and self._is_quick_repeat(self.timeline.last_s)))

@@ -13,6 +13,8 @@ import psutil
 
 from cofcallbacks import CofMem, CofTimer, cofrecord
 from cofcallbacks.devices.base import Device
+from cofcallbacks.probes import memory_leak
+from cofcallbacks.recording import pace
 from cofcallbacks.recording.entry import Entry
 from cofcallbacks.recording.recording import under_way
 from support import loops, planted
@@ -35,6 +37,8 @@ def on_the_writers_thread(work):
 
 def main(kind, steps):
     os.environ["COF_RUN_DIR"] = "cof"
+    # These histories are bounded, but take longer to fill than the test runs.
+    memory_leak._POINTS, pace._MARKS_MOST = 4, 2
     # On this clock our own work costs nothing, so none of it is put off, however slow the machine.
     clock, quarters = Clock(), []
     callbacks = [CofTimer(device=clock.device()), CofMem()]
