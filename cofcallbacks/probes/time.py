@@ -69,7 +69,7 @@ class TimeProbe(Probe):
                 total = sum(getattr(step, count) for step in counted)
                 # Asking the other ranks would take a collective, so rank 0 stands for each of them.
                 scalars[f"cof_speed/{count}_per_s"] = total * self.context.job.data_ranks / duration_s
-        if window.steps and (eta_s := self.context.pacer.read().eta_s) is not None:
+        if window.steps and (eta_s := self.context.pacer.eta_s()) is not None:
             scalars["cof_speed/eta_s"] = eta_s
         return scalars
 

@@ -1,6 +1,7 @@
 """How fast the last steps went, and how long the rest of the run will take."""
 
 import math
+from bisect import bisect_left
 from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -100,27 +101,32 @@ class Pacer:
     def read(self) -> Pace:
         if self._last:
             return self._last
-        steps, done = self._recent_steps(), self._line.steps_done
-        phase_s: dict[str, float] = defaultdict(float)
-        for step in steps:
-            for phase, time_s in (step.device_s or step.host_s).items():
-                phase_s[phase] += time_s / len(steps)
+        steps = self._recent_steps()
+        phase_s = _phase_s(steps)
         losses = [loss for step in steps if (loss := step.loss) is not None]
         # Whether it is finite now matters more than whether it was.
         finite = [loss for loss in losses if math.isfinite(loss)] if losses and math.isfinite(losses[-1]) else []
-        uncounted = max(0, (self._steps_before() or 0) - self.start_step)
-        total = self._total_steps(steps, uncounted)
+        total = self._total_steps(steps)
         return Pace(
-            steps_done=done,
-            steps_before=uncounted,
+            steps_done=self._line.steps_done,
+            steps_before=self._uncounted,
             total_steps=total,
-            eta_s=self._eta_s(total, done, steps, phase_s),
+            eta_s=self._eta_s(total, steps),
             step_s=sum(phase_s.values()) if steps else None,
             samples_per_s=_rate_per_s(steps, "samples"),
             tokens_per_s=_rate_per_s(steps, "tokens"),
             loss=sum(finite) / len(finite) if finite else losses[-1] if losses else None,
-            phase_s=dict(phase_s),
+            phase_s=phase_s,
         )
+
+    def eta_s(self) -> float | None:
+        """Without the rest of `read`, for each of the loggers' points."""
+        steps = self._recent_steps()
+        return self._eta_s(self._total_steps(steps), steps)
+
+    @property
+    def _uncounted(self) -> int:
+        return max(0, (self._steps_before() or 0) - self.start_step)
 
     def _add_turn(self, name: str, step: int, time_s: float) -> None:
         self._turns.setdefault(name, _Turns(step, step)).add(step, time_s)
@@ -130,18 +136,19 @@ class Pacer:
         if not steps:
             return []
         warm_from = self.start_step + warmup_steps(steps[-1].step - self.start_step)
-        return [step for step in steps if step.step > warm_from and step.start_s >= steps[-1].start_s - _RECENT_S]
+        from_s = steps[-1].start_s - _RECENT_S
+        return steps[bisect_left(steps, True, key=lambda step: step.step > warm_from and step.start_s >= from_s) :]
 
-    def _total_steps(self, steps: list[Entry], uncounted: int) -> int | None:
+    def _total_steps(self, steps: list[Entry]) -> int | None:
         """None once the run has shown that the plan does not hold."""
-        plan = self._job.plan
+        plan, uncounted = self._job.plan, self._uncounted
         if plan.total_steps is None or self._line.steps_done + uncounted > plan.total_steps:
             return None
         most = plan.batches_a_step
         return None if most and any(step.micro_batches > most for step in steps) else plan.total_steps - uncounted
 
-    def _eta_s(self, total: int | None, done: int, steps: list[Entry], phase_s: dict[str, float]) -> float | None:
-        line, plan, marks = self._line, self._job.plan, self._marks
+    def _eta_s(self, total: int | None, steps: list[Entry]) -> float | None:
+        line, plan, marks, done = self._line, self._job.plan, self._marks, self._line.steps_done
         left_s = None if plan.until_s is None else max(0.0, plan.until_s - line.now_s())
         # The later half of the run: long enough to hold what is rare, and a slowdown soon shows.
         (before, before_s), (count, time_s) = marks[(len(marks) - 1) // 2], self._usual
@@ -150,7 +157,7 @@ class Pacer:
         step_s = (time_s - before_s) / (count - before)
         each_s = {name: turns.each_s for name, turns in list(self._turns.items())}
         if VALIDATION not in each_s and plan.validation_steps:
-            passes_s = sum(phase_s.get(phase, 0.0) for phase in (DATA, H2D, FORWARD))
+            passes_s = sum(time_s for phase, time_s in _phase_s(steps).items() if phase in (DATA, H2D, FORWARD))
             each_s[VALIDATION] = plan.validation_batches * passes_s / max(1, steps[-1].micro_batches)
         eta_s = (total - done) * step_s + sum(s * self._turns_left(name, total, done) for name, s in each_s.items())
         entry = line.entry
@@ -178,6 +185,14 @@ class Pacer:
             return math.floor((total - done) * (turns.count - 1) / (done - self.start_step)), done
         count = math.floor((total - turns.last_step) / period + _NEARLY * (name != _EPOCH))
         return count, turns.last_step + count * period
+
+
+def _phase_s(steps: list[Entry]) -> dict[str, float]:
+    totals_s: dict[str, float] = defaultdict(float)
+    for step in steps:
+        for phase, time_s in (step.device_s or step.host_s).items():
+            totals_s[phase] += time_s
+    return {phase: total_s / len(steps) for phase, total_s in totals_s.items()}
 
 
 def _rate_per_s(steps: list[Entry], count: str) -> float | None:
