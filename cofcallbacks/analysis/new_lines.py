@@ -13,6 +13,8 @@ from cofcallbacks.schema import KIB, MIB
 Part = tuple[int | None, Path]
 
 PIECES_BYTES = 32 * MIB
+# Each piece costs a query, and its rows cost memory. So pieces of long lines are longer, by up to so many times.
+_SHORT_LINE_BYTES, _LONGER_MOST = 140, 3
 _PIECE_LEAST_BYTES = 16 * KIB
 _SEAM_BYTES = 256
 
@@ -46,6 +48,7 @@ def _whole_lines(text: bytes) -> bytes:
 class NewLines:
     def __init__(self) -> None:
         self._places: dict[Path, _Place] = {}
+        self._line_bytes = 0
 
     def look(self, parts: Sequence[Part]) -> bool:
         """Notes how long the files are now. False if something that was handed out is no longer there."""
@@ -69,7 +72,8 @@ class NewLines:
 
     def pieces(self, parts: Iterable[Part]) -> Iterator[tuple[int | None, bytes]]:
         """The next piece of each of these files, with its rank."""
-        piece_bytes = max(min(_PIECE_LEAST_BYTES, PIECES_BYTES), PIECES_BYTES // len(self._places))
+        all_bytes = int(PIECES_BYTES * min(_LONGER_MOST, max(1, self._line_bytes / _SHORT_LINE_BYTES)))
+        piece_bytes = max(min(_PIECE_LEAST_BYTES, PIECES_BYTES), all_bytes // len(self._places))
         return ((rank, text) for rank, path in parts if (text := self._next(path, piece_bytes)))
 
     def _next(self, path: Path, piece_bytes: int) -> bytes:
@@ -83,6 +87,7 @@ class NewLines:
                 is_last = len(text) == left_bytes or not text.endswith(b"\n")
                 text = _whole_lines(text)
                 place.read_bytes += len(text)
+                self._line_bytes = text.find(b"\n")
                 place.seams = _seams(file, place.read_bytes)
         except FileNotFoundError:
             text, is_last = b"", True
