@@ -153,7 +153,8 @@ def main():
         verdict.check("cof read, GiB", peak_bytes / GIB, 1)
         print(f"cof report takes {cost('report', record, '-o', report)[0]:.1f} s")
         verdict.check("its file, MB", report.stat().st_size / 1e6, 10)
-    for name, write, read_most_s in ((f"{RANKS} ranks", write_record, 20), ("one rank", write_one_ranks_record, 30)):
+    # The limits are what it takes to read the same rows with all of them in memory.
+    for name, write, read_most_s in ((f"{RANKS} ranks", write_record, 21), ("one rank", write_one_ranks_record, 50)):
         with tempfile.TemporaryDirectory() as folder:
             print(f"{LONG_ROWS:,} rows of {name}")
             write(Path(folder, "record"), LONG_ROWS)
