@@ -62,6 +62,7 @@ def test_a_slow_rank_is_the_first_finding(framework, phase):
     assert list(scalars(".")["cof_speed/samples_per_s"].values()) == [approx(summary["samples_per_s"], rel=0.5)]
 
 
+@pytest.mark.slow
 def test_ddp_spawn_records_from_its_workers_and_names_the_rank_that_raised():
     spawn = options(strategy="ddp_spawn", devices=2, batches=16)
     run(*SCRIPT, "lightning", "--callbacks", "CofTimer CofMem", "--fault", "raise", "forward", 5, 1, *spawn, status=1)
@@ -103,6 +104,7 @@ if "RANK" in os.environ:
 
 
 @pytest.mark.recent_torch
+@pytest.mark.slow
 def test_fsdp2_counts_a_ranks_shard_and_its_gathers():
     Path("fsdp.py").write_text(f"""
 import sys

@@ -79,6 +79,12 @@ def test_a_fresh_copy_of_an_old_record_is_dead():
     assert Path("copy/segment-1/rank-0/status.json").stat().st_mtime > time.time() - 100
 
 
+def test_a_copy_that_gets_no_more_heartbeats_is_never_stuck():
+    beat(job(), off_s=-4, limit_s=2.0)
+    shutil.copytree("cof", "copy")
+    assert states("copy")[0] in ("running", "dead")
+
+
 def test_an_overdue_rank_is_stuck_unless_the_one_that_it_may_wait_for_is_in_time():
     folder = job(ranks=2)
     overdue = {"idle_s": 50.0, "wait": 1, "doing": "collective"}

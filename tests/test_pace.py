@@ -80,6 +80,14 @@ def test_whatever_recurs_is_part_of_the_time_left(total, spans):
     assert [now_s + eta_s for now_s, eta_s in said] == pytest.approx([clock()] * len(said))
 
 
+def test_a_trainer_whose_plan_cannot_be_read_costs_only_the_time_left(lenient):
+    loop = Loop(CofTimer())
+    loop.recording.learn_plan(lambda: 1 / 0)
+    summary = loop.steps(5, forward=1.0).finish().summary
+    assert (summary["steps"], summary["progress"]["total_steps"]) == (5, None)
+    assert "ZeroDivisionError" in summary["unmeasured"]["progress.total_steps"]
+
+
 def test_something_that_came_once_is_soon_not_expected_again():
     loop = Loop(CofTimer(), plan=Plan(100)).steps(10, forward=1.0)
     loop.span("checkpoint", 50.0)

@@ -132,6 +132,7 @@ def test_fail_fast_and_a_grown_grid():
 
 
 @pytest.mark.parametrize(("stop", "exit_status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)])
+@pytest.mark.slow
 def test_a_stopped_launcher_leaves_nothing_running_and_resumes(stop, exit_status):
     with launch(grid({"mode": ["a", "hang", "b"]})) as launcher:
         wait_until(Path("stubborn").exists)

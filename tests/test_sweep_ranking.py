@@ -144,6 +144,7 @@ def disturb(mode, share):
     write_json(file, json.loads(file.read_text()) | {"lost_share": share})
 
 
+@pytest.mark.slow
 def test_a_disturbed_run_wins_no_mark_and_yields_to_a_quieter_start():
     body = "train(row=lambda step: {'samples': 4 if Path('mended').exists() else 1})"
     sweep = (COF_SWEEP, recording(body, {"mode": ["a", "b"]}), "--busy-limit", "0.98")

@@ -21,6 +21,7 @@ def speeds():
     return {row["mode"]: row["samples_per_s"] and round(float(row["samples_per_s"])) for row in summary()}
 
 
+@pytest.mark.slow
 def test_a_grid_that_grows_after_an_edit_is_ranked_on_the_new_code_alone():
     body = "import model\ntrain(row=lambda step: {'samples': model.SAMPLES})"
     write("model.py", "SAMPLES = 1")

@@ -38,20 +38,23 @@ def _is_over(segment: Segment) -> bool:
 def _states(segment: Segment, silent_s: dict[int, float]) -> tuple[dict[int, str], bool]:
     """Of the ranks without an ending, and whether the job is stuck."""
     silent_from_s, is_a_copy = silence.silent_from_s(segment), silence.is_a_copy(segment)
-    states, standings, seen = dict.fromkeys(silent_s, RUNNING), {}, {}
+    states, standings = dict.fromkeys(silent_s, RUNNING), {}
+    newest_s = min(silent_s.values(), default=0.0)
     for rank, time_s in silent_s.items():
         status = segment.statuses[rank]
-        seen[rank] = status.beat and state_of(status.beat.process)
-        is_there = seen[rank] is not None and not is_a_copy
-        if seen[rank] == "gone" or (not is_there and time_s > silence.dead_from_s(segment)):
+        seen = status.beat and state_of(status.beat.process)
+        is_there = seen is not None and not is_a_copy
+        if seen == "gone" or (not is_there and time_s > silence.dead_from_s(segment)):
             states[rank] = DEAD
         elif status.beat:
-            standings[rank] = Standing(status.step, status.beat, time_s, time_s > silent_from_s, seen[rank] == STOPPED)
+            # Where all are silent and out of sight, they may as well have died, or this is a copy.
+            is_silent = time_s - (0.0 if is_there else newest_s) > silent_from_s
+            standings[rank] = Standing(status.step, status.beat, time_s, is_silent, is_there and seen == STOPPED)
     in_time = [each for each in standings.values() if not each.is_overdue]
     stuck = [rank for rank, standing in standings.items() if is_stuck(standing, in_time)]
     for rank, standing in standings.items():
-        if seen[rank] == STOPPED or standing.is_silent:
-            states[rank] = STOPPED if seen[rank] == STOPPED else SILENT
+        if standing.is_stopped or standing.is_silent:
+            states[rank] = STOPPED if standing.is_stopped else SILENT
         elif standing.is_overdue:
             states[rank] = STUCK if rank in stuck else WAITING
     return states, bool(stuck)

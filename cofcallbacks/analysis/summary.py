@@ -23,7 +23,7 @@ from cofcallbacks.analysis.rows import Rows
 from cofcallbacks.analysis.summary_types import Summary
 from cofcallbacks.analysis.timing import add_timing
 from cofcallbacks.schema.facts import FACTS
-from cofcallbacks.schema.status import RECORD, LauncherStatus, RankStatus
+from cofcallbacks.schema.status import LAST_STEP, RECORD, LauncherStatus, RankStatus
 
 
 def summarise(rows: Rows, segments: int, with_findings: bool = True) -> Summary:
@@ -61,7 +61,7 @@ def _summary(rows: Rows, segments: int, with_findings: bool) -> Summary:
         "later_live": later_live,
     }
     if live and (pace := figures["progress"]) and pace["total_steps"] is None:
-        figures.unmeasured["progress.total_steps"] = voice.say([Note.NO_LAST_STEP])
+        figures.unmeasured[LAST_STEP] = rows.unmeasured(LAST_STEP) or voice.say([Note.NO_LAST_STEP])
     if gaps.reasons:
         figures.unmeasured["rows"] = gaps.reason
     add_timing(rows, gaps, figures, voice)

@@ -65,7 +65,7 @@ def _check(segment: Segment, ranks: list[int]) -> None:
     if state == live.DEAD:
         raise NotRunning(f"The job is dead, or this is a copy of its record: {place}. It cannot be profiled.")
     if state == live.STUCK:
-        raise NotRunning(f"The job is stuck, so no step can be profiled: {place}. `cof read` shows its stacks.")
+        raise NotRunning(f"The job is stuck, so no step can be profiled: {place}. `cof read` says where.")
     if dead := [each["rank"] for each in now if each["state"] == live.DEAD and each["rank"] in ranks]:
         raise NotRunning(f"Rank {dead[0]} is dead, so the job cannot be profiled.")
     if why := _why_no_steps(segment):

@@ -33,7 +33,7 @@ class _Turns:
     later_s: float = 0.0
 
     def add(self, step: int, time_s: float) -> None:
-        self.count, self.last_step = self.count + (step != self.last_step), step
+        self.count, self.last_step = self.count + (step > self.last_step), max(step, self.last_step)
         if self.count == 1:
             self.first_s += time_s
         else:
@@ -155,7 +155,7 @@ class Pacer:
         if total is None or count == before or not steps:
             return left_s if total is None else None
         step_s = (time_s - before_s) / (count - before)
-        each_s = {name: turns.each_s for name, turns in list(self._turns.items())}
+        each_s = {name: turns.each_s for name, turns in self._turns.copy().items()}
         if VALIDATION not in each_s and plan.validation_steps:
             passes_s = sum(time_s for phase, time_s in _phase_s(steps).items() if phase in (DATA, H2D, FORWARD))
             each_s[VALIDATION] = plan.validation_batches * passes_s / max(1, steps[-1].micro_batches)

@@ -20,7 +20,7 @@ from cofcallbacks.recording.curves import Curves
 from cofcallbacks.recording.entry import Entry
 from cofcallbacks.recording.failure import failure_of, status_of
 from cofcallbacks.recording.hook_times import HookTimes
-from cofcallbacks.recording.job import Job
+from cofcallbacks.recording.job import Job, Plan
 from cofcallbacks.recording.loss import Divergence, check_loss
 from cofcallbacks.recording.pace import Pacer
 from cofcallbacks.recording.probe import Context, Probe
@@ -32,7 +32,17 @@ from cofcallbacks.recording.timeline import Hold, Timeline
 from cofcallbacks.recording.vigil import Vigil
 from cofcallbacks.recording.watchdog import Watchdog
 from cofcallbacks.schema import GENERATION, OTHER, PHASES, REWARD, STARTUP, STEP_PHASES
-from cofcallbacks.schema.status import COUNTING, DEVICE_CLOCK, HANGS, RECORD, RECORDING, Failure, RankStatus, Status
+from cofcallbacks.schema.status import (
+    COUNTING,
+    DEVICE_CLOCK,
+    HANGS,
+    LAST_STEP,
+    RECORD,
+    RECORDING,
+    Failure,
+    RankStatus,
+    Status,
+)
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -159,6 +169,13 @@ class Recording:
         self.timeline.steps_done, self.record.status.trained = steps_done, True
         self.pacer.start_step = steps_done
         self.resume.begin(steps_done, checkpoint)
+
+    def learn_plan(self, plan_of: Callable[[], Plan]) -> None:
+        """A trainer that is unlike those we know costs only the time left."""
+        try:
+            self.job.plan = plan_of()
+        except Exception as error:
+            self.record.note_failure(LAST_STEP, "the time left", error)
 
     @contextmanager
     def phase(self, name: str, is_users: bool = False) -> Iterator[None]:

@@ -91,7 +91,7 @@ class Timeline:
         entries = (*(clock.unread_entries() if clock else ()), self.held_back, self.step, entry)
         times_s: dict[str, float] = {}
         for each in filter(None, dict.fromkeys(entries)):
-            for name, time_s in list(each.host_s.items()):
+            for name, time_s in each.host_s.copy().items():
                 times_s[each.owner(name)] = times_s.get(each.owner(name), 0.0) + time_s
         times_s[entry.owner(phase)] = times_s.pop(entry.owner(phase), 0.0) + self.now_s() - self.last_s
         return {name: round(time_s, 6) for name, time_s in times_s.items()}

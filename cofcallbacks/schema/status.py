@@ -14,7 +14,7 @@ SomeFacts = TypeVar("SomeFacts", bound=Facts)
 
 # Keys of `unmeasured`, beside the probes' names. Some are followed by a dot and the part, as in `energy.cpu`.
 RECORDING, RECORD, COUNTING, DEVICE_CLOCK, LOGGER = "recording", "record", "counting", "device_clock", "logger"
-HANGS = "hangs"
+HANGS, LAST_STEP = "hangs", "progress.total_steps"
 
 
 class Manifest(Struct):

@@ -17,6 +17,7 @@ from cofcallbacks.adapters.hf import private, work
 from cofcallbacks.adapters.hf.abandoned import close_abandoned
 from cofcallbacks.adapters.hf.by_name import ByName
 from cofcallbacks.adapters.hf.parts import follow_parts
+from cofcallbacks.adapters.hf.plan import plan_of
 from cofcallbacks.adapters.hf.rollouts import follow_rollouts
 from cofcallbacks.adapters.hf.ulysses import WholeBatches
 from cofcallbacks.patching import Method, Patches
@@ -53,6 +54,7 @@ class HfAdapter:
             follow_parts(self._recording, self.patches, trainer)
             return
         self._recording.begin_training(trainer.state.global_step, private.resumed_state(trainer))
+        self._recording.learn_plan(partial(plan_of, trainer))
         self.patches.wrap(trainer, "get_batch_samples", self._fetch)
         self.patches.wrap(trainer, "training_step", self._compute)
         self.patches.wrap(trainer.accelerator, "backward", self._backward)

@@ -10,9 +10,8 @@ from torch.utils.data import IterableDataset
 from cofcallbacks.adapters.deepspeed import engine_settings
 from cofcallbacks.adapters.hf import private
 from cofcallbacks.adapters.hf import work as hf_work
-from cofcallbacks.adapters.hf.plan import plan_of
 from cofcallbacks.devices.choice import device_for, gpus_of
-from cofcallbacks.recording.job import Job, Plan
+from cofcallbacks.recording.job import Job
 from cofcallbacks.recording.scalars import Scalars, Sink, to_summary_writer
 from cofcallbacks.schema import H2D
 
@@ -101,7 +100,6 @@ def describe_job(trainer: Any, stage: str) -> Job:
         why_steps_differ=hf_work.why_steps_differ(trainer),
         axis=lambda: trainer.state.global_step if (trainer := ref()) else 0,
         named_values=lambda: vars(args),
-        plan=plan_of(trainer) if stage == "fit" else Plan(),
         is_training=private.is_within_a_call,
         settings={
             "model": type(trainer.model).__name__,

@@ -92,7 +92,7 @@ class LightningAdapter:
             private.batches_done(trainer) if self._every_batch_is_a_step else trainer.global_step, trainer.ckpt_path
         )
         self.recording.record.add_settings(training_settings(trainer))
-        self.recording.job.plan = plan_of(trainer, self._every_batch_is_a_step, timeline.now_s())
+        self.recording.learn_plan(partial(plan_of, trainer, self._every_batch_is_a_step, timeline.now_s()))
         self.recording.job.device.include(gpus_of(trainer.lightning_module))
         self._engine = trainer.strategy.model if is_engine(trainer.strategy.model) else None
         follow_generation(self.recording, self.recording.patches)

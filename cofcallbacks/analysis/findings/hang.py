@@ -1,4 +1,4 @@
-"""A job that is stuck: compares the ranks, and names the one that the others wait for."""
+"""A job that is stuck, or was and went on, as a finding."""
 
 import math
 from collections import defaultdict
@@ -7,76 +7,15 @@ from collections.abc import Sequence
 from cofcallbacks.analysis.advice.on_hangs import Evidence, Remedy
 from cofcallbacks.analysis.findings.blame import place_name
 from cofcallbacks.analysis.findings.case import Case, Figures, Finding
-from cofcallbacks.analysis.live import DEAD, ENDED, RUNNING, STUCK, WAITING, Liveness
+from cofcallbacks.analysis.findings.culprit import verdict_on, waits_for_others
+from cofcallbacks.analysis.live import DEAD, ENDED, STUCK, Liveness
 from cofcallbacks.analysis.rows import Rows
 from cofcallbacks.analysis.standstill import Saved, Stand, may_have_hung, past_stands, stands
 from cofcallbacks.analysis.summary_types import Place
 from cofcallbacks.analysis.wording import some
-from cofcallbacks.schema import BACKWARD, CHECKPOINT, FORWARD, FORWARD_BACKWARD, OPTIMIZER
-from cofcallbacks.schema.live import COLLECTIVE, DEVICE, IDLE, LOADER, SILENT, STOPPED, HangRow, WaitRow
+from cofcallbacks.schema import CHECKPOINT
+from cofcallbacks.schema.live import IDLE, STOPPED, HangRow, WaitRow
 from cofcallbacks.store.reader import Segment
-
-_MODELS_PHASES = (FORWARD, BACKWARD, FORWARD_BACKWARD, OPTIMIZER)
-# A collective that has come this often is part of the loop.
-_USUAL_FROM = 3
-
-# The ranks at fault, what is said of them, and the remedy.
-Verdict = tuple[Sequence[Stand], Evidence, Remedy]
-
-
-def _waits(stand: Stand) -> bool:
-    return stand.state in (STUCK, WAITING) and stand.doing == COLLECTIVE
-
-
-def _is_usual(stand: Stand) -> bool:
-    return stand.collective is not None and stand.collective.like_it_here >= _USUAL_FROM
-
-
-def _odd_ones(waiting: Sequence[Stand]) -> Verdict:
-    """All wait in collectives. The fewest that differ are at fault, and of as many, those that left their routine."""
-    kinds: dict[object, list[Stand]] = defaultdict(list)
-    for stand in waiting:
-        each, thread = stand.collective, stand.thread
-        # Without the Flight Recorder, only their places tell them apart.
-        kinds[(each.group, each.number, each.op, each.bytes) if each else thread and (thread.file, thread.line)].append(
-            stand
-        )
-    groups = [alike[0].collective and alike[0].collective.group for alike in kinds.values()]
-    # Those of another group only wait for ranks that are held up in this one.
-    rivals = [alike for alike, group in zip(kinds.values(), groups, strict=True) if groups.count(group) > 1]
-
-    def oddness(alike: list[Stand]) -> tuple[int, bool, bool, int]:
-        first = alike[0]
-        return (
-            len(alike),
-            _is_usual(first),
-            first.phase in _MODELS_PHASES,
-            first.collective.like_it_here if first.collective else 0,
-        )
-
-    if len(kinds) == 1:
-        return waiting, Evidence.ALL_WAIT, Remedy.CHECK_THE_NETWORK
-    odd = min(rivals or kinds.values(), key=oddness)
-    rest, own = [stand for stand in waiting if stand not in odd], odd[0].collective
-    is_ahead = odd[0].step > rest[0].step
-    has_skipped = own and not _is_usual(odd[0]) and own.like_it >= _USUAL_FROM and (is_ahead or _is_usual(rest[0]))
-    return odd, Evidence.SKIPPED if has_skipped else Evidence.ENTERED_ANOTHER, Remedy.SAME_COLLECTIVES
-
-
-def _verdict(ranks: Sequence[Stand]) -> Verdict:
-    overdue = [stand for stand in ranks if stand.state in (STUCK, WAITING)]
-    waiting, last_step = [stand for stand in ranks if _waits(stand)], max((s.step for s in overdue), default=0)
-    tests: list[Verdict] = [
-        ([s for s in ranks if s.state == DEAD], Evidence.DIED, Remedy.FIND_THE_KILLER),
-        ([s for s in ranks if s.state == STOPPED], Evidence.STOPPED, Remedy.CONTINUE),
-        ([s for s in ranks if s.state == SILENT], Evidence.SILENT, Remedy.LOOK_FROM_OUTSIDE),
-        ([s for s in overdue if s.doing == LOADER], Evidence.IN_LOADER, Remedy.MEND_LOADING),
-        ([s for s in overdue if s.doing not in (COLLECTIVE, DEVICE)], Evidence.STANDS, Remedy.MEND_THE_LINE),
-        ([s for s in overdue if s.doing == DEVICE], Evidence.ON_DEVICE, Remedy.CHECK_THE_DEVICE),
-        ([s for s in ranks if s.state == ENDED], Evidence.ENDED, Remedy.SAME_STEPS),
-        ([s for s in ranks if s.state == RUNNING and s.step > last_step], Evidence.WENT_AHEAD, Remedy.SAME_COLLECTIVES),
-    ]
-    return next((verdict for verdict in tests if verdict[0]), None) or _odd_ones(waiting)
 
 
 def _named(ranks: Sequence[Stand], of: int) -> str:
@@ -108,10 +47,13 @@ def _most_alike(ranks: Sequence[Stand], fewest: bool = False) -> Sequence[Stand]
 
 
 def _finding(kind: str, opening: Evidence, segment: Segment, ranks: Sequence[Stand]) -> Finding:
-    blamed, said, remedy = _verdict(ranks)
+    blamed, said, remedy = verdict_on(ranks)
     if said is not Evidence.ALL_WAIT:
         blamed = _most_alike(blamed, fewest=True)
-    first, others = blamed[0], _most_alike([stand for stand in ranks if _waits(stand) and stand not in blamed])
+    first, others = (
+        blamed[0],
+        _most_alike([stand for stand in ranks if waits_for_others(stand) and stand not in blamed]),
+    )
     status = segment.statuses.get(first.rank)
     process = status.beat.process if status and status.beat else None
     who = _named(blamed if said is Evidence.ALL_WAIT else blamed[:1], segment.ranks)
