@@ -238,12 +238,12 @@ def test_cof_disable_switches_everything_off(framework, monkeypatch, capsys):
     from cofcallbacks import cofmem
 
     monkeypatch.setenv("COF_DISABLE", "1")
-    threads = []
-    plant = Plant(actions={"forward": lambda call: threads.extend(thread.name for thread in threading.enumerate())})
+    threads, earlier = set(), set(threading.enumerate())  # An earlier test's watchdog ends at its next look.
+    plant = Plant(actions={"forward": lambda call: threads.update(threading.enumerate())})
     train(framework, [CofTimer(), CofMem(), CofEnergy()], plant, validate_every=2)
     cofmem("silent")
     assert [path for path in Path().rglob("*") if path.is_file()] == []
-    assert [name for name in threads if name.startswith("cof")] == []
+    assert [thread for thread in threads - earlier if thread.name.startswith("cof")] == []
     assert "cof" not in capsys.readouterr().err.lower()
 
 

@@ -147,8 +147,9 @@ def test_a_resumed_loop_counts_the_jobs_steps():
 def test_the_loss_of_a_step_is_that_of_all_its_batches(framework):
     trainer, _ = planted.train(framework, [CofTimer()], steps=3, accumulate=2)
     losses = load_run(".").table("steps")["loss"]
-    assert list(losses) == pytest.approx([math.log(16)] * 3, rel=0.15)
-    if framework == "transformers":
+    if framework == "lightning":
+        assert list(losses) == pytest.approx([math.log(16)] * 3, rel=0.15)
+    else:
         assert losses.mean() == pytest.approx(trainer.state.log_history[-1]["train_loss"])
 
 

@@ -47,10 +47,11 @@ def test_a_trainer_that_failed_and_was_resumed_has_one_job_and_one_curve(framewo
     planted.train(framework, [CofTimer()], resume=saved, **options)
     assert counts(".") == (20, 1, 6)
     points = list(range(2 - (framework == "lightning"), 21, 2))
-    assert curves(load_run(".").path) == {"tensorboard": points}
+    resumed = approx(points, abs=int(framework == "lightning"))  # Lightning 2.2 resumes its loggers one step later.
+    assert curves(load_run(".").path) == {"tensorboard": resumed}
     planted.train(framework, [CofTimer()], **options)
     assert counts(".") == (20, 0, 0)
-    assert curves(load_run(".").path) == {"tensorboard": points, "tensorboard/segment-3": points}
+    assert curves(load_run(".").path) == {"tensorboard": resumed, "tensorboard/segment-3": points}
 
 
 @pytest.mark.trainer

@@ -134,6 +134,8 @@ class HfAdapter:
         self._guard(self._begin_batch, inputs)
         self._saw_backward = self._is_blind = False
         loss = self._noting_errors(training_step, model, inputs, *args, **kwargs)
+        # The one that the Trainer logs. What it passes to backward is scaled differently from version to version.
+        self._guard(self._recording.note_loss, loss)
         if self._awaits_the_loss:  # A subclass has gone round compute_loss, so the counts are unknown.
             self._guard(self._count_completions, None)
         if not self._saw_backward:
@@ -162,7 +164,6 @@ class HfAdapter:
 
     def _backward(self, backward: Method, *args: object, **kwargs: object) -> object:
         self._saw_backward = True
-        self._guard(self._recording.note_loss, args[0] if args else None)
         self._enter(BACKWARD)
         result = backward(*args, **kwargs)
         self._enter(FORWARD)  # Some trainers run another forward pass in the same training_step.
