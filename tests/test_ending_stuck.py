@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from msgspec.structs import asdict
 from support.commands import COF, COF_SWEEP, cof, refused, run, torchrun, wait_until, write_json
 from support.sweeps import calls, grid, is_gone, summary
 from support.written import change, write_segment
@@ -155,7 +156,11 @@ def test_another_commands_job_in_the_same_record_is_left_alone(stuck):
 def test_silence_on_a_disk_that_takes_nothing_ends_no_job(stuck, monkeypatch):
     segment, beat = stuck
     status = segment / "rank-0/status.json"
-    change(status, beat=beat | {"wait": None}, time_s=json.loads(status.read_text())["time_s"] - 10)
+    # Only a rank whose process can be seen is stuck for its silence alone. This process stands for one.
+    beat = beat | {"wait": None, "process": asdict(this_process()), "inode": status.parent.stat().st_ino}
+    monkeypatch.setattr(lookout, "_is_ours", lambda process: True)
+    monkeypatch.setattr(lookout.silent_ranks, "speak_for", lambda segment, ranks: None)
+    change(status, beat=beat, time_s=json.loads(status.read_text())["time_s"] - 10)
     monkeypatch.setattr(lookout.silence, "_LISTEN_S", 0)
     assert verdicts(2) == [False, True]
     monkeypatch.setattr(lookout.tempfile, "TemporaryFile", lambda **options: io.FileIO("/dev/full", "w"))
