@@ -122,7 +122,10 @@ def test_a_hanging_disk_holds_up_no_step_and_its_backlog_is_bounded(lenient, mon
     finally:
         answers.set()
     record = loop.finish()
-    assert 299 <= len(record.table("steps")) <= 300
+    # The tables share the backlog, and `host` gets its rows by the real clock.
+    kept, others = list(record.table("steps")["step"]), len(record.table("spans")) + len(record.table("host"))
+    assert kept == list(range(1, len(kept) + 1))
+    assert 300 - others <= len(kept) < 300
     assert (record.summary["complete"], record.summary["samples"]) == (False, None)
 
 

@@ -1,5 +1,6 @@
 """What counts as a sample and as a token, with real loaders, collators and trainers."""
 
+import gc
 import inspect
 import sys
 from dataclasses import dataclass
@@ -242,11 +243,13 @@ def test_the_cost_does_not_grow_with_a_batchs_python_contents(make):
             return trace
 
         before = sys.gettrace()
+        gc.disable()  # A collection would run others' callbacks and finalizers here.
         sys.settrace(trace)
         try:
             counter.count(batch)
         finally:
             sys.settrace(before)
+            gc.enable()
         return len(lines)
 
     assert lines_run(make(2048)) == lines_run(make(128)) < 2000
