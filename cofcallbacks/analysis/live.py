@@ -12,7 +12,7 @@ from cofcallbacks.schema import STATUSES
 from cofcallbacks.schema.live import SILENT, STOPPED
 from cofcallbacks.store import paths, silence
 from cofcallbacks.store.reader import Segment, read_segment
-from cofcallbacks.store.waits import Standing, is_stuck
+from cofcallbacks.store.waits import is_stuck, standings
 
 RUNNING, STUCK, DEAD = "running", "stuck", "dead"
 # Of a rank only, which may also be silent or stopped. One that waits is held up by another's work.
@@ -37,22 +37,11 @@ def _is_over(segment: Segment) -> bool:
 
 def _states(segment: Segment, silent_s: dict[int, float]) -> tuple[dict[int, str], bool]:
     """Of the ranks without an ending, and whether the job is stuck."""
-    silent_from_s, is_a_copy = silence.silent_from_s(segment), silence.is_a_copy(segment)
-    states, standings = dict.fromkeys(silent_s, RUNNING), {}
-    newest_s = min(silent_s.values(), default=0.0)
-    for rank, time_s in silent_s.items():
-        status = segment.statuses[rank]
-        seen = status.beat and state_of(status.beat.process)
-        is_there = seen is not None and not is_a_copy
-        if seen == "gone" or (not is_there and time_s > silence.dead_from_s(segment)):
-            states[rank] = DEAD
-        elif status.beat:
-            # Where all are silent and out of sight, they may as well have died, or this is a copy.
-            is_silent = time_s - (0.0 if is_there else newest_s) > silent_from_s
-            standings[rank] = Standing(status.step, status.beat, time_s, is_silent, is_there and seen == STOPPED)
-    in_time = [each for each in standings.values() if not each.is_overdue]
-    stuck = [rank for rank, standing in standings.items() if is_stuck(standing, in_time)]
-    for rank, standing in standings.items():
+    alive, dead = standings(segment, silent_s, state_of)
+    states = dict.fromkeys(silent_s, RUNNING) | dict.fromkeys(dead, DEAD)
+    in_time = [each for each in alive.values() if not each.is_overdue]
+    stuck = {rank for rank, standing in alive.items() if is_stuck(standing, in_time)}
+    for rank, standing in alive.items():
         if standing.is_stopped or standing.is_silent:
             states[rank] = STOPPED if standing.is_stopped else SILENT
         elif standing.is_overdue:

@@ -22,7 +22,8 @@ from cofcallbacks.store.reader import Segment, read_segment
 LAUNCHER_VARIABLE = "COF_LAUNCHER"
 
 _LOOK_INTERVAL_S = 1.5
-_RANKS_AT_FULL_RATE = 16
+# Many ranks write less often, and so are looked at less often.
+_FLUSHES_A_LOOK = 3
 _CPU_SHARE_MOST = 0.005
 # A loop of evaluations goes on in a segment that had ended.
 _NEWEST_SEGMENTS = 2
@@ -82,17 +83,16 @@ class Lookout:
     def poll(self) -> None:
         if self.why_end or time.monotonic() < self._due_s:
             return
-        before_s, ranks = time.thread_time(), 1
+        before_s, by_ranks_s = time.thread_time(), _LOOK_INTERVAL_S
         try:
             numbers = [number for number in paths.segment_numbers(self._record) if number > self._earlier_segment]
             for number in sorted({*numbers[-_NEWEST_SEGMENTS:], *set(numbers) - self._over}):
                 # Another node's launcher may have ended, while the ranks here still hang.
                 segment = replace(read_segment(self._record, number), launchers=())
-                ranks = max(ranks, segment.ranks)
+                by_ranks_s = max(by_ranks_s, _FLUSHES_A_LOOK * silence.flush_interval_s(segment))
                 self._look(segment)
         finally:
             by_cost_s = 0.0 if self._stuck_from_s else (time.thread_time() - before_s) / _CPU_SHARE_MOST
-            by_ranks_s = _LOOK_INTERVAL_S * max(1, ranks / _RANKS_AT_FULL_RATE)
             self._due_s = time.monotonic() + max(by_ranks_s, min(by_cost_s, 10 * by_ranks_s))
 
     def _look(self, segment: Segment) -> None:

@@ -1,14 +1,12 @@
 """A rank under SIGSTOP, or hung with the GIL, can neither save its stacks nor print. Its launcher does both."""
 
 import contextlib
-import shlex
 from collections.abc import Sequence
-from pathlib import Path
 
 from cofcallbacks.analysis.summary_types import RankNow
-from cofcallbacks.errors import log
 from cofcallbacks.sampling.places import Reader
 from cofcallbacks.sampling.standstill import of_a_silent_rank
+from cofcallbacks.sampling.stuck_line import say_stuck
 from cofcallbacks.schema.live import SILENT, STOPPED, HangRow
 from cofcallbacks.store import paths
 from cofcallbacks.store.reader import Segment
@@ -32,12 +30,11 @@ def _save_stacks(segment: Segment, rank: int) -> HangRow | None:
 
 def speak_for(segment: Segment, ranks: Sequence[RankNow]) -> None:
     for each in ranks:
-        thread = _save_stacks(segment, each["rank"])
-        who = f"rank {each['rank']}" if segment.ranks > 1 else "training"
-        where = f", at {Path(thread.file).name}:{thread.line}" if thread and thread.file else ""
         how = f"Pid {each['pid']} was stopped by a signal" if each["state"] == STOPPED else "None of its threads runs"
-        log.warning(
-            f"cofcallbacks: {who} has been stuck for {each['silent_s'] or 0:.0f} s{where}. {how}. "
-            f"It was last seen in step {each['step']} ({each['phase']}). "
-            f"Details: cof read {shlex.quote(str(segment.path.parent))} --segment {segment.number}"
+        say_stuck(
+            each["rank"] if segment.ranks > 1 else None,
+            each["silent_s"] or 0.0,
+            _save_stacks(segment, each["rank"]),
+            (segment.path.parent, segment.number),
+            why=f"{how}. It was last seen in step {each['step']} ({each['phase']}).",
         )

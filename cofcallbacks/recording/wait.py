@@ -1,13 +1,10 @@
 """A time in which a rank is overdue: what it saves, and the one line that it prints."""
 
 import os
-import shlex
-from pathlib import Path
 
 from msgspec.structs import replace
 
 from cofcallbacks.devices.process import state_of
-from cofcallbacks.errors import log
 from cofcallbacks.recording.flight_recorder import last_collectives
 from cofcallbacks.recording.job import Job
 from cofcallbacks.recording.rank_record import RankRecord
@@ -15,11 +12,12 @@ from cofcallbacks.recording.timeline import Timeline
 from cofcallbacks.sampling import standstill
 from cofcallbacks.sampling.frame import Stack
 from cofcallbacks.sampling.places import Reader
+from cofcallbacks.sampling.stuck_line import say_stuck
 from cofcallbacks.schema.code import LIBRARY, MAIN, WAIT
 from cofcallbacks.schema.live import COLLECTIVE, DEVICE, LOADER, OWN_WORK, HangRow, Heartbeat, WaitRow
 from cofcallbacks.store import silence
 from cofcallbacks.store.reader import read_segment
-from cofcallbacks.store.waits import Standing, is_stuck
+from cofcallbacks.store.waits import Standing, is_stuck, standings
 
 # Asking reads every rank's status, and a line from each of a thousand ranks would bury the one that matters.
 _RANKS_THAT_ASK = 16
@@ -27,9 +25,9 @@ _SILENT_RANKS_MOST = 8
 _TRACKED = ("/torch/distributed/distributed_c10d.py", "/torch/distributed/_functional_collectives.py")
 _UNTRACKED = ("/torch/autograd/", "/torch/nn/parallel/", "/torch/distributed/")
 _WAITS_FOR = {
-    COLLECTIVE: " It waits for other ranks.",
-    LOADER: " It waits for its loader.",
-    DEVICE: " It waits for its device.",
+    COLLECTIVE: "It waits for other ranks.",
+    LOADER: "It waits for its loader.",
+    DEVICE: "It waits for its device.",
 }
 
 
@@ -78,12 +76,13 @@ class Wait:
         elif not is_stuck(Standing(self.step, beat), self._others()) or self.is_stuck:
             return
         self.is_stuck = True
-        who, at = f"rank {job.rank}" if job.ranks > 1 else "training", self._place
-        where = f", at {Path(str(at.file)).name}:{at.line}" if at else ""
-        details = f" Details: cof read {shlex.quote(str(place.record))} --segment {place.segment}" if place else ""
-        log.warning(
-            f"cofcallbacks: {who} has been stuck for {beat.idle_s:.0f} s in step {self.step} ({self._base.phase})"
-            f"{where}.{_WAITS_FOR.get(self.doing, '')}{details}"
+        say_stuck(
+            job.rank if job.ranks > 1 else None,
+            beat.idle_s,
+            self._place,
+            (place.record, place.segment) if place else None,
+            when=f"in step {self.step} ({self._base.phase})",
+            why=_WAITS_FOR.get(self.doing, ""),
         )
 
     def end(self) -> None:
@@ -97,19 +96,14 @@ class Wait:
         """Those on this machine that have fallen silent cannot save their own stacks, so that is done here."""
         if self._job.ranks == 1 or (place := self._record.writer.place) is None:
             return []
-        segment, others = read_segment(place.record, place.segment), []
-        for rank, silent_s in silence.behind_s(segment).items():
-            status = segment.statuses[rank]
-            if rank == place.rank or not status.beat or (state := state_of(status.beat.process)) == "gone":
-                continue
-            is_silent = silent_s > silence.silent_from_s(segment)
-            if state is None and silent_s > silence.dead_from_s(segment):
-                continue
-            others.append(Standing(status.step, status.beat, silent_s, is_silent, state == "stopped"))
+        segment = read_segment(place.record, place.segment)
+        others, _ = standings(segment, silence.behind_s(segment), state_of)
+        others.pop(place.rank, None)
+        for rank, other in others.items():
             is_new = rank not in self._seen_silent and len(self._seen_silent) < _SILENT_RANKS_MOST
-            if state and is_new and (is_silent or state == "stopped"):
+            if other.is_here and is_new and (other.is_silent or other.is_stopped):
                 self._seen_silent.add(rank)
-                base = replace(self._base, step=status.step, phase=status.phase)
-                for row in standstill.of_a_silent_rank(base, rank, status.beat.process.pid, self._reader):
+                base = replace(self._base, step=other.step, phase=segment.statuses[rank].phase)
+                for row in standstill.of_a_silent_rank(base, rank, other.beat.process.pid, self._reader):
                     self._record.add_row(row)
-        return others
+        return list(others.values())
