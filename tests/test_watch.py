@@ -27,6 +27,7 @@ from support.beating import PHASE_S, beat
 from support.commands import COF, COF_SWEEP, ROOT, SCRIPT, cof, python, wait_until
 from support.written import energy, failure, write_rows, write_segment
 
+from cofcallbacks.analysis.wording import span
 from cofcallbacks.errors import InputError
 from cofcallbacks.schema import GIB
 from cofcallbacks.store import paths
@@ -34,7 +35,7 @@ from cofcallbacks.store.reader import read_segment
 from cofcallbacks.watch import gauges, run_state, run_view
 from cofcallbacks.watch.follow import look_once
 from cofcallbacks.watch.laggards import lags
-from cofcallbacks.watch.pen import Pen, span
+from cofcallbacks.watch.pen import Pen
 from cofcallbacks.watch.sweep_state import SweepRun, time_left_s
 
 

@@ -13,6 +13,16 @@ def duration(seconds: float) -> str:
     return f"{seconds * 1000:.1f} ms" if seconds >= 0.01 else f"{seconds * 1000:.2f} ms"
 
 
+def span(seconds: float) -> str:
+    """A time as one reads it at a glance, in its two largest units."""
+    minutes, rest_s = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    if days or hours:
+        return f"{days} d {hours} h" if days else f"{hours} h {minutes} min"
+    return f"{minutes} min {rest_s} s" if minutes else f"{rest_s} s"
+
+
 def size(count_bytes: float) -> str:
     if count_bytes >= GIB:
         return f"{count_bytes / GIB:.2f} GiB"

@@ -2,7 +2,6 @@
 
 import gc
 import time
-from collections import defaultdict
 from statistics import fmean
 
 from cofcallbacks.counting.batches import CountFunction
@@ -11,6 +10,7 @@ from cofcallbacks.probes import torch_private
 from cofcallbacks.recording.job import Job
 from cofcallbacks.recording.probe import Probe
 from cofcallbacks.recording.scalars import Scalars, Window
+from cofcallbacks.recording.step_means import mean_phase_s, rate_per_s
 
 _GC_NOTED_FROM_S = 0.001
 _FROZEN_LEAST = 10_000
@@ -54,21 +54,14 @@ class TimeProbe(Probe):
 
     def scalars(self, window: Window) -> Scalars:
         scalars = {f"cof_time/{name}_ms": 1000 * fmean(times_s.values()) for name, times_s in window.spans_s.items()}
-        timed = [step.device_s or step.host_s for step in window.steps if not step.lost]
-        if timed:
-            totals_s: dict[str, float] = defaultdict(float)
-            for phases in timed:
-                for phase, time_s in phases.items():
-                    totals_s[phase] += time_s
-            totals_s["step"] = sum(totals_s.values())
-            scalars |= {f"cof_time/{name}_ms": 1000 * total_s / len(timed) for name, total_s in totals_s.items()}
+        if timed := [step for step in window.steps if not step.lost]:
+            phase_s = mean_phase_s(timed)
+            phase_s["step"] = sum(phase_s.values())
+            scalars |= {f"cof_time/{name}_ms": 1000 * time_s for name, time_s in phase_s.items()}
         for count in ("samples", "tokens"):
-            counted = [step for step in window.steps if getattr(step, count) is not None]
-            # One odd batch costs only its own step, but a few steps cannot stand for the rest.
-            if 2 * len(counted) > len(window.steps) and (duration_s := sum(step.duration_s for step in counted)) > 0:
-                total = sum(getattr(step, count) for step in counted)
+            if (rate := rate_per_s(window.steps, count)) is not None:
                 # Asking the other ranks would take a collective, so rank 0 stands for each of them.
-                scalars[f"cof_speed/{count}_per_s"] = total * self.context.job.data_ranks / duration_s
+                scalars[f"cof_speed/{count}_per_s"] = rate * self.context.job.data_ranks
         if window.steps and (eta_s := self.context.pacer.eta_s()) is not None:
             scalars["cof_speed/eta_s"] = eta_s
         return scalars

@@ -2,12 +2,13 @@
 
 import math
 from bisect import bisect_left
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from cofcallbacks.recording.entry import Entry
 from cofcallbacks.recording.job import Job
+from cofcallbacks.recording.step_means import mean_phase_s, rate_per_s
 from cofcallbacks.recording.timeline import Timeline
 from cofcallbacks.schema import DATA, FORWARD, H2D, STARTUP, VALIDATION, warmup_steps
 from cofcallbacks.schema.live import Pace
@@ -102,7 +103,7 @@ class Pacer:
         if self._last:
             return self._last
         steps = self._recent_steps()
-        phase_s = _phase_s(steps)
+        phase_s = mean_phase_s(steps)
         losses = [loss for step in steps if (loss := step.loss) is not None]
         # Whether it is finite now matters more than whether it was.
         finite = [loss for loss in losses if math.isfinite(loss)] if losses and math.isfinite(losses[-1]) else []
@@ -113,8 +114,8 @@ class Pacer:
             total_steps=total,
             eta_s=self._eta_s(total, steps),
             step_s=sum(phase_s.values()) if steps else None,
-            samples_per_s=_rate_per_s(steps, "samples"),
-            tokens_per_s=_rate_per_s(steps, "tokens"),
+            samples_per_s=rate_per_s(steps, "samples"),
+            tokens_per_s=rate_per_s(steps, "tokens"),
             loss=sum(finite) / len(finite) if finite else losses[-1] if losses else None,
             phase_s=phase_s,
         )
@@ -157,7 +158,7 @@ class Pacer:
         step_s = (time_s - before_s) / (count - before)
         each_s = {name: turns.each_s for name, turns in self._turns.copy().items()}
         if VALIDATION not in each_s and plan.validation_steps:
-            passes_s = sum(time_s for phase, time_s in _phase_s(steps).items() if phase in (DATA, H2D, FORWARD))
+            passes_s = sum(time_s for phase, time_s in mean_phase_s(steps).items() if phase in (DATA, H2D, FORWARD))
             each_s[VALIDATION] = plan.validation_batches * passes_s / max(1, steps[-1].micro_batches)
         eta_s = (total - done) * step_s + sum(s * self._turns_left(name, total, done) for name, s in each_s.items())
         entry = line.entry
@@ -185,20 +186,3 @@ class Pacer:
             return math.floor((total - done) * (turns.count - 1) / (done - self.start_step)), done
         count = math.floor((total - turns.last_step) / period + _NEARLY * (name != _EPOCH))
         return count, turns.last_step + count * period
-
-
-def _phase_s(steps: list[Entry]) -> dict[str, float]:
-    totals_s: dict[str, float] = defaultdict(float)
-    for step in steps:
-        for phase, time_s in (step.device_s or step.host_s).items():
-            totals_s[phase] += time_s
-    return {phase: total_s / len(steps) for phase, total_s in totals_s.items()}
-
-
-def _rate_per_s(steps: list[Entry], count: str) -> float | None:
-    """One odd batch costs only its own step, but a few steps cannot stand for the rest."""
-    counted = [step for step in steps if getattr(step, count) is not None]
-    time_s = sum(step.duration_s for step in counted)
-    if 2 * len(counted) <= len(steps) or time_s <= 0:
-        return None
-    return float(sum(getattr(step, count) for step in counted) / time_s)

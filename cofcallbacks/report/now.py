@@ -1,16 +1,28 @@
 """Where a job without an ending stands, as labelled text."""
 
 from cofcallbacks.analysis.summary_types import Progress, RankNow, Summary
-from cofcallbacks.analysis.wording import duration, number
+from cofcallbacks.analysis.wording import duration, number, span
 
 _RANKS_MOST = 4
 
 
+def steps_of(progress: Progress) -> str:
+    return f"{progress['step']:,}" + (f" of {total:,}" if (total := progress["total_steps"]) else "")
+
+
+def time_left(eta_s: float | None) -> str:
+    return "" if eta_s is None else f"{span(eta_s)} left"
+
+
+def loss_of(progress: Progress) -> str:
+    return "" if (loss := progress["loss"]) is None else loss if isinstance(loss, str) else number(loss)
+
+
 def _progress(progress: Progress) -> str:
-    total, eta_s, loss = progress["total_steps"], progress["eta_s"], progress["loss"]
-    parts = [f"step {progress['step']:,}" + (f" of {total:,}" if total else "")]
-    parts += [] if eta_s is None else [f"{duration(eta_s)} left"]
-    return ", ".join(parts + ([] if loss is None else [f"loss {loss if isinstance(loss, str) else number(loss)}"]))
+    loss = loss_of(progress)
+    return ", ".join(
+        filter(None, [f"step {steps_of(progress)}", time_left(progress["eta_s"]), loss and f"loss {loss}"])
+    )
 
 
 def _rank(now: RankNow) -> str:

@@ -7,12 +7,12 @@ import time
 from pathlib import Path
 
 from cofcallbacks.analysis.live import is_alive
+from cofcallbacks.analysis.wording import span
 from cofcallbacks.errors import InputError
 from cofcallbacks.report.terminal import console
 from cofcallbacks.store import paths
 from cofcallbacks.store.run_name import SegmentChoice, split_segment
 from cofcallbacks.watch.outlets import JsonLines, Outlet, PlainLines, print_screen, whole_screen
-from cofcallbacks.watch.pen import span
 from cofcallbacks.watch.run_view import WatchedRun
 from cofcallbacks.watch.view import View, Watched
 

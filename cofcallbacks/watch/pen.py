@@ -16,16 +16,6 @@ LABEL_CELLS = 8
 GOOD, WARN, BAD, DIM, BOLD = "green", "yellow", "bold red", "dim", "bold"
 
 
-def span(seconds: float) -> str:
-    """A time as one reads it at a glance, in its two largest units."""
-    minutes, rest_s = divmod(round(seconds), 60)
-    hours, minutes = divmod(minutes, 60)
-    days, hours = divmod(hours, 24)
-    if days or hours:
-        return f"{days} d {hours} h" if days else f"{hours} h {minutes} min"
-    return f"{minutes} min {rest_s} s" if minutes else f"{rest_s} s"
-
-
 @dataclass(frozen=True)
 class Pen:
     width: int

@@ -10,14 +10,15 @@ from rich.text import Text
 
 from cofcallbacks.analysis.live import DEAD, ENDED, RUNNING
 from cofcallbacks.analysis.summary_types import RankNow
-from cofcallbacks.analysis.wording import duration, number, size
+from cofcallbacks.analysis.wording import duration, number, size, span
 from cofcallbacks.report import content
+from cofcallbacks.report.now import loss_of, steps_of, time_left
 from cofcallbacks.schema import SPAN_PHASES
 from cofcallbacks.schema.live import SILENT, STOPPED
 from cofcallbacks.watch import words
 from cofcallbacks.watch.gauges import TREND_POINTS, MemoryNow, phase_means_s
 from cofcallbacks.watch.laggards import Lag, laggard_first, lags
-from cofcallbacks.watch.pen import BAD, DIM, GOOD, LABEL_CELLS, WARN, Part, Pen, span
+from cofcallbacks.watch.pen import BAD, DIM, GOOD, LABEL_CELLS, WARN, Part, Pen
 from cofcallbacks.watch.run_state import RunFollower, RunState
 from cofcallbacks.watch.view import View
 
@@ -45,7 +46,7 @@ def _since(state: RunState) -> str:
 
 def _steps(state: RunState) -> str:
     if state.progress:
-        return words.steps_of(state.progress)
+        return steps_of(state.progress)
     steps = [status.step for status in state.segment.statuses.values()]
     return f"{min(steps):,}" if steps else ""
 
@@ -62,7 +63,7 @@ def _share_done(state: RunState) -> float | None:
 
 
 def _step_line(pen: Pen, state: RunState) -> Text:
-    left, share = words.time_left(state.progress["eta_s"] if state.progress else None), _share_done(state)
+    left, share = time_left(state.progress["eta_s"] if state.progress else None), _share_done(state)
     if share is None or state.progress is None:
         return pen.labelled("step", _steps(state), left and f", {left}")
     # Of the widest that the texts get, so that the bar stands still.
@@ -111,7 +112,7 @@ def _figure_lines(pen: Pen, state: RunState) -> list[Text]:
     lines = [_step_line(pen, state)] if state.segment.statuses and not _stage(state) else []
     if state.progress and (speeds := words.speeds(state.progress)):
         lines.append(_with_trend(pen, "speed", speeds, pen.trend(state.trends.steps_per_s, from_zero=True)))
-    if state.progress and (loss := words.loss_of(state.progress)):
+    if state.progress and (loss := loss_of(state.progress)):
         style = BAD if isinstance(state.progress["loss"], str) else ""
         lines.append(_with_trend(pen, "loss", [loss], pen.trend(state.trends.loss, from_zero=False), style))
     if any((means_s := phase_means_s(state.segment)).values()):
@@ -190,8 +191,8 @@ def _line(state: RunState) -> str:
     progress = state.progress
     parts = [_stage(state) or f"step {_steps(state)}"]
     if progress:
-        loss = words.loss_of(progress)
-        parts += [words.time_left(progress["eta_s"]), *words.speeds(progress)[:1], loss and f"loss {loss}"]
+        loss = loss_of(progress)
+        parts += [time_left(progress["eta_s"]), *words.speeds(progress)[:1], loss and f"loss {loss}"]
     if state.live == DEAD and (heard_s := _heard_s(state)) is not None:
         parts[1:] = [f"last heard {span(heard_s)} ago"]
     segment = f" (segment {state.segment.number})" * (state.segments > 1)

@@ -9,10 +9,11 @@ from typing import Any
 from rich.text import Text
 
 from cofcallbacks.analysis.live import DEAD, RUNNING, STUCK
-from cofcallbacks.analysis.wording import duration, number, size
+from cofcallbacks.analysis.wording import duration, number, size, span
 from cofcallbacks.report.content import nearby, plural
+from cofcallbacks.report.now import loss_of, steps_of, time_left
 from cofcallbacks.watch import words
-from cofcallbacks.watch.pen import BAD, BOLD, DIM, LABEL_CELLS, Pen, span
+from cofcallbacks.watch.pen import BAD, BOLD, DIM, LABEL_CELLS, Pen
 from cofcallbacks.watch.sweep_state import DONE, FAILED, WAITING, Best, SweepFollower, SweepRun, SweepState
 from cofcallbacks.watch.view import View
 
@@ -52,7 +53,7 @@ def _row(run: SweepRun) -> tuple[list[str], str]:
     cells = ["", "", "", ""]
     if progress := run.progress:
         left = "" if progress["eta_s"] is None else span(progress["eta_s"])
-        cells = [words.steps_of(progress), left, "".join(words.speeds(progress)[:1]), words.loss_of(progress)]
+        cells = [steps_of(progress), left, "".join(words.speeds(progress)[:1]), loss_of(progress)]
     state = run.state if progress or run.duration_s is None else f"{run.state} for {span(run.duration_s)}"
     return [run.name, state, *cells], "" if run.state == RUNNING else BAD
 
@@ -65,7 +66,7 @@ def _screen(name: str, state: SweepState, pen: Pen) -> list[Text]:
     lines = [
         pen.title(name, (word, f"bold {words.style_of(word)}")),
         pen.line(),
-        pen.labelled("runs", count, "  ", *bar, f" {int(100 * share):3}%  ", (words.time_left(state.eta_s), BOLD)),
+        pen.labelled("runs", count, "  ", *bar, f" {int(100 * share):3}%  ", (time_left(state.eta_s), BOLD)),
         pen.labelled("", _tally(state)),
     ]
     if state.best or state.why_no_best:
@@ -109,7 +110,7 @@ class WatchedSweep:
         return View(
             _facts(self._output, state),
             partial(_screen, nearby(self._output), state),
-            f"{word}: {', '.join(filter(None, [_tally(state), words.time_left(state.eta_s)]))}",
+            f"{word}: {', '.join(filter(None, [_tally(state), time_left(state.eta_s)]))}",
             (word, _tally(state)),
             news,
             None if state.live in (RUNNING, STUCK) else _NEXT_RUN_S if _in(state, WAITING, DEAD) else 0.0,

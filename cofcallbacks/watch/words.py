@@ -8,7 +8,7 @@ from cofcallbacks.analysis.summary_types import Progress, WordedFinding
 from cofcallbacks.analysis.wording import duration, number
 from cofcallbacks.report.content import plural
 from cofcallbacks.report.finding import shown
-from cofcallbacks.watch.pen import BAD, DIM, GOOD, WARN, Pen, span
+from cofcallbacks.watch.pen import BAD, DIM, GOOD, WARN, Pen
 
 # A heading, its text and the heading's style.
 Notice = tuple[str, str, str]
@@ -21,22 +21,10 @@ def style_of(state: str) -> str:
     return _STYLES.get(state, BAD)
 
 
-def steps_of(progress: Progress) -> str:
-    return f"{progress['step']:,}" + (f" of {total:,}" if (total := progress["total_steps"]) else "")
-
-
-def time_left(eta_s: float | None) -> str:
-    return "" if eta_s is None else f"{span(eta_s)} left"
-
-
 def speeds(progress: Progress) -> list[str]:
     rates = {"tokens/s": progress["tokens_per_s"], "samples/s": progress["samples_per_s"]}
     step = [f"{duration(step_s)} a step"] if (step_s := progress["step_s"]) else []
     return [*(f"{number(rate)} {unit}" for unit, rate in rates.items() if rate), *step]
-
-
-def loss_of(progress: Progress) -> str:
-    return "" if (loss := progress["loss"]) is None else loss if isinstance(loss, str) else number(loss)
 
 
 def notice_of(finding: WordedFinding) -> Notice:
