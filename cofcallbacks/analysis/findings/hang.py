@@ -46,55 +46,75 @@ def _most_alike(ranks: Sequence[Stand], fewest: bool = False) -> Sequence[Stand]
     return (min if fewest else max)(alike.values(), key=len, default=[])
 
 
-def _finding(kind: str, opening: Evidence, segment: Segment, ranks: Sequence[Stand]) -> Finding:
-    blamed, said, remedy = verdict_on(ranks)
-    if said is not Evidence.ALL_WAIT:
-        blamed = _most_alike(blamed, fewest=True)
-    first, others = (
-        blamed[0],
-        _most_alike([stand for stand in ranks if waits_for_others(stand) and stand not in blamed]),
-    )
-    status = segment.statuses.get(first.rank)
+def _wait(ranks: Sequence[Stand]) -> str:
+    return "waits" if len(ranks) == 1 else "wait"
+
+
+def _of_the_blamed(segment: Segment, blamed: Sequence[Stand], said: Evidence) -> Figures:
+    first, status = blamed[0], segment.statuses.get(blamed[0].rank)
     process = status.beat.process if status and status.beat else None
-    who = _named(blamed if said is Evidence.ALL_WAIT else blamed[:1], segment.ranks)
-    figures: Figures = {"who": who, "step": first.step, "phase": first.phase, "at": _at(first.thread), "op": _op(first)}
-    figures |= {"stuck_s": max(stand.idle_s for stand in ranks if stand.state not in (DEAD, ENDED) or stand is first)}
-    figures |= {
+    return {
+        "who": _named(blamed if said is Evidence.ALL_WAIT else blamed[:1], segment.ranks),
+        "step": first.step,
+        "phase": first.phase,
+        "at": _at(first.thread),
+        "op": _op(first),
         "host": process.host if process else None,
         "pid": process.pid if process else None,
-        "wait": "wait" + "s" * (len(blamed) == 1),
+        "wait": _wait(blamed),
     }
-    evidence, places = [opening, said], [first.thread]
-    if said is Evidence.IN_LOADER and (worker := _busy_worker(first)):
-        is_stopped = worker.state == STOPPED
-        evidence.append(Evidence.WORKER_STOPPED if is_stopped else Evidence.WORKER_STANDS)
-        figures |= {"worker": worker.pid, "worker_at": _at(worker).removeprefix(",")}
-        figures |= {"pid": worker.pid} if is_stopped else {}
-        places, remedy = [worker, *places], Remedy.CONTINUE if is_stopped else remedy
-    elif said is Evidence.IN_LOADER and first.workers and all(row.doing == IDLE for row in first.workers):
-        evidence.append(Evidence.WORKERS_IDLE)
-    if len(blamed) > 1 and said is not Evidence.ALL_WAIT:
-        evidence.append(Evidence.SO_DO)
-        figures["alike"] = _named(blamed[1:], segment.ranks)
-    if others:
-        evidence.append(Evidence.OTHERS_WAIT)
-        figures |= {"others": _named(others, segment.ranks), "wait": "wait" + "s" * (len(others) == 1)}
-        figures |= {"others_op": _op(others[0]), "others_phase": others[0].phase, "others_step": others[0].step}
-        figures["others_at"] = _at(others[0].thread)
-        if said in (Evidence.SKIPPED, Evidence.WENT_AHEAD):  # The line to mend is the one that it left out.
-            places.insert(0, others[0].thread)
-    where = [
-        Place(file=row.file, line=row.line or 0, function=row.function or "", share=None)
-        for row in places
-        if row and row.file
-    ]
-    remedy = Remedy.SEE_THE_STACKS if remedy is Remedy.MEND_THE_LINE and not where else remedy
-    remedies = [remedy]
+
+
+def _more(found: Finding, evidence: Evidence, figures: Figures) -> Finding:
+    return found._replace(evidence=[*found.evidence, evidence], figures={**found.figures, **figures})
+
+
+def _places(row: HangRow | None) -> list[Place]:
+    if row is None or not row.file:
+        return []
+    return [Place(file=row.file, line=row.line or 0, function=row.function or "", share=None)]
+
+
+def _with_its_workers(found: Finding, stand: Stand) -> Finding:
+    if (worker := _busy_worker(stand)) is None:
+        are_idle = stand.workers and all(row.doing == IDLE for row in stand.workers)
+        return _more(found, Evidence.WORKERS_IDLE, {}) if are_idle else found
+    figures: Figures = {"worker": worker.pid, "worker_at": _at(worker).removeprefix(",")}
+    found = found._replace(where=[*_places(worker), *found.where])
+    if worker.state != STOPPED:
+        return _more(found, Evidence.WORKER_STANDS, figures)
+    return _more(found, Evidence.WORKER_STOPPED, figures | {"pid": worker.pid})._replace(remedies=[Remedy.CONTINUE])
+
+
+def _with_the_others(found: Finding, segment: Segment, others: Sequence[Stand]) -> Finding:
+    first = others[0]
+    if {Evidence.SKIPPED, Evidence.WENT_AHEAD} & set(found.evidence):  # The line to mend is the one that it left out.
+        found = found._replace(where=[*_places(first.thread), *found.where])
+    figures: Figures = {"others": _named(others, segment.ranks), "wait": _wait(others), "others_op": _op(first)}
+    figures |= {"others_phase": first.phase, "others_step": first.step, "others_at": _at(first.thread)}
+    return _more(found, Evidence.OTHERS_WAIT, figures)
+
+
+def _finding(kind: str, opening: Evidence, segment: Segment, ranks: Sequence[Stand]) -> Finding:
+    blamed, said, remedy = verdict_on(ranks)
+    all_wait = said is Evidence.ALL_WAIT
+    blamed = blamed if all_wait else _most_alike(blamed, fewest=True)
+    first, figures = blamed[0], _of_the_blamed(segment, blamed, said)
+    figures["stuck_s"] = max(stand.idle_s for stand in ranks if stand.state not in (DEAD, ENDED) or stand is first)
+    rank, where = None if all_wait and len(blamed) > 1 else first.rank, _places(first.thread)
+    found = Finding(kind, [opening, said], [remedy], figures, rank=rank, where=where, as_bad_as=math.inf)
+    if said is Evidence.IN_LOADER:
+        found = _with_its_workers(found, first)
+    if len(blamed) > 1 and not all_wait:
+        found = _more(found, Evidence.SO_DO, {"alike": _named(blamed[1:], segment.ranks)})
+    if others := _most_alike([stand for stand in ranks if waits_for_others(stand) and stand not in blamed]):
+        found = _with_the_others(found, segment, others)
     if said is Evidence.ENTERED_ANOTHER:
-        remedies = [remedy if where else Remedy.FIND_THE_EXTRA_CALL]
-        remedies += [Remedy.OR_FEWER_STEPS] if others and first.step < others[0].step else []
-    rank = None if said is Evidence.ALL_WAIT and len(blamed) > 1 else first.rank
-    return Finding(kind, evidence, remedies, figures, rank=rank, where=where, as_bad_as=math.inf)
+        came_early = [Remedy.OR_FEWER_STEPS] if others and first.step < others[0].step else []
+        return found._replace(remedies=[remedy if found.where else Remedy.FIND_THE_EXTRA_CALL, *came_early])
+    if remedy is Remedy.MEND_THE_LINE and not found.where:
+        return found._replace(remedies=[Remedy.SEE_THE_STACKS])
+    return found
 
 
 def _with_a_lone_save(found: Finding, rows: Rows, ranks: Sequence[Stand]) -> Finding:
@@ -105,12 +125,7 @@ def _with_a_lone_save(found: Finding, rows: Rows, ranks: Sequence[Stand]) -> Fin
     if not (savers := [stand for stand, count in zip(ranks, counts, strict=True) if count > min(counts)]):
         return found
     figures: Figures = {"savers": _named(savers, len(ranks)), "saved_step": int(saves["max"][savers[0].rank])}
-    return found._replace(
-        evidence=[*found.evidence, Evidence.SAVED_ALONE],
-        remedies=[Remedy.SAVE_ON_ALL],
-        figures={**found.figures, **figures},
-        rank=savers[0].rank,
-    )
+    return _more(found, Evidence.SAVED_ALONE, figures)._replace(remedies=[Remedy.SAVE_ON_ALL], rank=savers[0].rank)
 
 
 def hang(rows: Rows, now: Liveness) -> Finding | None:
