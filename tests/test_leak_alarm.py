@@ -3,6 +3,7 @@
 import re
 from collections import deque
 from pathlib import Path
+from unittest.mock import MagicMock
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -14,10 +15,14 @@ from support.records import Loop
 from support.simulated import Gpu
 
 from cofcallbacks import CofMem
+from cofcallbacks.devices import host_memory
+from cofcallbacks.devices.memory import MemoryReading
 from cofcallbacks.probes import memory_leak
 from cofcallbacks.probes.holders.ledger import Ledger
 from cofcallbacks.recording.job import Plan
 from cofcallbacks.schema import GIB, MIB
+from cofcallbacks.schema.facts import MemoryFacts
+from cofcallbacks.schema.live import Pace
 from cofcallbacks.store.writer import Place
 
 
@@ -111,6 +116,46 @@ def test_what_fits_in_an_epoch_and_goes_no_further_is_never_said(said, epoch_ste
     assert said == []
 
 
+@pytest.mark.parametrize(
+    "all_mib, expected, total",
+    [
+        pytest.param(lambda step: 8 * (1024 + 20 * step), 56 * 1024 / 160, "160.0 MiB", id="all eight"),
+        pytest.param(lambda step: 8 * 1024 + 20 * step, 56 * 1024 / 20, None, id="this one alone"),
+    ],
+)
+def test_the_ranks_of_a_host_share_its_memory(said, monkeypatch, all_mib, expected, total):
+    facts, pace = MemoryFacts("rss", 64 * GIB, 64 * GIB), Pace(steps_done=0, total_steps=10**6)
+    alarm, context = memory_leak.LeakAlarm(facts, on_device=False), MagicMock()
+    context.job.configure_mock(ranks=8, rank=0, plan=Plan(10**6, epoch_steps=10**6))
+    context.pacer.configure_mock(epochs=1, read=lambda: pace)
+    context.out.save = lambda say: said.append(say.args[0])
+    monkeypatch.setattr(memory_leak, "host_use_bytes", lambda: all_mib(step) * MIB)
+    for step in range(1, int(expected / 2)):
+        alarm.rested(context, MemoryReading(*[GIB + 20 * step * MIB] * 3), step, [])
+    (line,) = said
+    assert out_step(line) == approx(expected, abs=2)
+    assert f"grows by 20.0 MiB a step{f', and by {total} over all ranks on its host' if total else ''}. At" in line
+
+
+@pytest.mark.parametrize(
+    "folder, limit, stat",
+    [
+        ("", "memory.max", "anon 700\nfile 9000\nshmem 30\n"),
+        ("memory", "memory.limit_in_bytes", "rss 5\nshmem 5\ntotal_cache 9000\ntotal_rss 700\ntotal_shmem 30\n"),
+    ],
+)
+def test_a_containers_use_leaves_out_its_caches(monkeypatch, folder, limit, stat):
+    group, plain = Path("cgroup", folder), Path.read_text
+    (group / "job/task").mkdir(parents=True)
+    for name in ("job", "job/task"):
+        (group / name / limit).write_text("10000\n")
+    (group / "job/memory.stat").write_text(stat)
+    monkeypatch.setattr(host_memory, "_CGROUPS", Path("cgroup"))
+    own = f"4:{folder}:/job/task\n"
+    monkeypatch.setattr(Path, "read_text", lambda self: own if self == Path("/proc/self/cgroup") else plain(self))
+    assert (host_memory.host_limit_bytes(), host_memory.host_use_bytes()) == (10000, 730)
+
+
 def test_of_many_ranks_one_speaks(said):
     Path("segment-1").mkdir()
     for rank in (3, 0):
@@ -132,12 +177,13 @@ LOOP = """
 import collections, sys, torch, psutil
 from cofcallbacks import cofrecord
 from cofcallbacks.devices import host_memory
-from cofcallbacks.probes import memory
+from cofcallbacks.probes import memory, memory_leak
 
 net = torch.nn.Linear(4, 1)
 net.kept = collections.deque(maxlen=int(sys.argv[1]) or None)
 optimizer = torch.optim.SGD(net.parameters(), lr=0)
-limit = psutil.Process().memory_info().rss + 1500 * 2**20
+memory_leak.host_use_bytes = lambda: psutil.Process().memory_info().rss
+limit = memory_leak.host_use_bytes() + 1500 * 2**20
 memory.host_limit_bytes = host_memory.host_limit_bytes = lambda: limit
 with cofrecord(folder="cof", total_steps=100_000):
     for _ in range(220):

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
-from support.faults_memory import FAULTS, GATHERED, LOGITS, epochs_of, holder, in_epochs, memory, oom, workers
-from support.written import write_segment
+from support.faults_memory import FAULTS, GATHERED, LOGITS, epochs_of, holder, in_epochs, memory, on_host, oom, workers
+from support.written import as_rank, write_segment
 
 from cofcallbacks import load_run
 from cofcallbacks.analysis.advice.on_memory import Evidence, Remedy
@@ -62,6 +62,17 @@ def test_levels_that_wander_are_no_leak(seed):
 
 def test_stairs_are_a_leak():
     assert lasting_rise(STEPS, (100 + 200 * (STEPS // 70)) * MIB, 3).step_bytes == approx(200 * MIB / 70)
+
+
+def test_ranks_that_leak_on_one_host_share_its_memory():
+    folder = write_segment(**on_host("a"))
+    (finding,) = load_run("cof").summary["findings"]
+    assert finding["figures"]["steps_left"] == approx((100 - 4 * 20) / (4 * 0.5))
+    assert "last 10 more steps. That counts all 4 ranks that leak on its host." in finding["evidence"]
+    for rank in (2, 3):
+        as_rank(folder, rank, **{name: value for name, value in on_host("b", growth=1).items() if name != "ranks"})
+    (finding,) = load_run("cof").summary["findings"]
+    assert (finding["rank"], finding["figures"]["steps_left"]) == (2, approx((100 - 2 * 20) / (2 * 1)))
 
 
 def test_what_each_epoch_frees_has_no_steps_left():

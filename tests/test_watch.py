@@ -284,7 +284,9 @@ def test_a_real_sweep():
         facts = view("out").facts
         assert [facts["progress"][name] for name in ("runs", "done", "failed", "running", "waiting")] == [4, 1, 1, 1, 1]
         assert (facts["live"], facts["now"][0]["name"], facts["best"]["value"]) == ("running", "mode=wait", approx(40))
-        assert "mode=crash failed: " in screen("out")
+        crashed = Path("out/runs", facts["failures"][0]["run"])
+        write_segment(crashed, status="failed", failure=failure("KeyError: 'label'"))
+        assert "mode=crash failed: KeyError: 'label'" in screen("out")
         segment = beat(write_segment(Path("out/runs", facts["now"][0]["run"])))
         assert re.search(r"mode=wait +running +20 of 80 +1 h 2 min +40 samples/s +0.5", screen("out"))
         beat(segment, idle_s=100.0)

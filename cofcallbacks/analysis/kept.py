@@ -1,5 +1,6 @@
 """What the training process keeps from step to step, and which of the recorded holders that is."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from cofcallbacks.analysis.memory import is_the_hosts
 from cofcallbacks.analysis.rows import Rows
 from cofcallbacks.schema.facts import MemoryFacts
 from cofcallbacks.schema.holders import EVALUATIONS, Holder, HolderFacts, culprit
+from cofcallbacks.schema.host import HostFacts
 
 # A trainer's last sample follows its last epoch's end. A loop's may follow the return of the function that leaked.
 _TRAINERS = ("lightning", "transformers")
@@ -25,10 +27,16 @@ class Kept(NamedTuple):
     holder: Holder | None
     # None for a leak.
     freed_at_epochs_end: bool | None = None
+    # The other ranks that leak into the same host's memory.
+    beside: tuple["Kept", ...] = ()
+
+    @property
+    def free_bytes(self) -> float:
+        return max(0.0, self.limit_bytes - sum(each.level_bytes for each in (self, *self.beside)))
 
     @property
     def steps_left(self) -> float:
-        return max(0.0, self.limit_bytes - self.level_bytes) / self.rise.step_bytes
+        return self.free_bytes / sum(each.rise.step_bytes for each in (self, *self.beside))
 
 
 def epoch_starts(rows: Rows, rank: int) -> Series:
@@ -87,8 +95,7 @@ def _of_one_level(
     return found if found.holder or (at_ends and column == "ma_bytes") else None
 
 
-def kept_memory(rows: Rows, ran_out: bool = False) -> Iterator[Kept]:
-    """For each rank, at most one on the device and one on the host."""
+def _of_each_rank(rows: Rows, ran_out: bool) -> Iterator[Kept]:
     if rows.steps.empty or not (by_rank := rows.facts(MemoryFacts)) or rows.memory.empty:
         return
     # A run that ran out early has few steps beyond its warm-up.
@@ -104,3 +111,16 @@ def kept_memory(rows: Rows, ran_out: bool = False) -> Iterator[Kept]:
                 yield found
                 if on_host:
                     break
+
+
+def kept_memory(rows: Rows, ran_out: bool = False) -> list[Kept]:
+    """For each rank, at most one on the device and one on the host."""
+    hosts = {rank: facts.name for rank, facts in rows.facts(HostFacts).items() if facts.name}
+    found: list[Kept] = []
+    leaks: dict[str, list[Kept]] = defaultdict(list)
+    for kept in _of_each_rank(rows, ran_out):
+        is_shared = kept.on_host and kept.freed_at_epochs_end is None and kept.rank in hosts
+        (leaks[hosts[kept.rank]] if is_shared else found).append(kept)
+    for alike in leaks.values():
+        found += [kept._replace(beside=tuple(other for other in alike if other is not kept)) for kept in alike]
+    return sorted(found, key=lambda kept: kept.rank)

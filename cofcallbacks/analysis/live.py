@@ -37,7 +37,7 @@ def _is_over(segment: Segment) -> bool:
 
 def _states(segment: Segment, silent_s: dict[int, float]) -> tuple[dict[int, str], bool]:
     """Of the ranks without an ending, and whether the job is stuck."""
-    alive, dead = standings(segment, silent_s, state_of)
+    alive, dead = standings(segment, silent_s, state_of, silence.is_a_copy(segment))
     states = dict.fromkeys(silent_s, RUNNING) | dict.fromkeys(dead, DEAD)
     in_time = [each for each in alive.values() if not each.is_overdue]
     stuck = {rank for rank, standing in alive.items() if is_stuck(standing, in_time)}

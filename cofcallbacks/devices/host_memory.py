@@ -10,6 +10,7 @@ from pathlib import Path
 
 import psutil
 
+from cofcallbacks.devices.kernel_files import read
 from cofcallbacks.devices.memory import Memory, MemoryReading
 from cofcallbacks.errors import Unavailable
 from cofcallbacks.schema import KIB, MIB
@@ -47,18 +48,34 @@ def _heap_reader() -> Callable[[], int] | None:
     return in_use_bytes if in_use_bytes() - before_bytes > trial.numel() // 2 else None
 
 
-def host_limit_bytes() -> int:
-    """The machine's memory, or less where a container or Slurm sets a limit."""
-    limits = [psutil.virtual_memory().total]
+def _tightest_limit() -> tuple[int, Path | None]:
+    """With the control group that sets it."""
+    limits: list[tuple[int, Path | None]] = [(psutil.virtual_memory().total, None)]
     groups = Path("/proc/self/cgroup")
     for line in groups.read_text().splitlines() if groups.exists() else ():
         _, controllers, group = line.split(":", 2)
         root, name = (_CGROUPS / "memory", "memory.limit_in_bytes") if controllers else (_CGROUPS, "memory.max")
         own = Path(group.lstrip("/"))
-        files = [root / folder / name for folder in (own, *own.parents)]
-        texts = [file.read_text().strip() for file in files if file.exists()]
-        limits += [int(text) for text in texts if text.isdigit()]
-    return min(limits)
+        # Of equal limits, the outer group's is reached first: it holds more processes.
+        for folder in (root / each for each in reversed((own, *own.parents))):
+            if (text := read(folder / name).strip()).isdigit():
+                limits.append((int(text), folder))
+    return min(limits, key=lambda limit: limit[0])
+
+
+def host_limit_bytes() -> int:
+    """The machine's memory, or less where a container or Slurm sets a limit."""
+    return _tightest_limit()[0]
+
+
+def host_use_bytes() -> int:
+    """What all processes hold of that limit, without the caches that the kernel would give up."""
+    if (group := _tightest_limit()[1]) is None:
+        memory = psutil.virtual_memory()
+        return int(memory.total - memory.available)
+    stat = dict(line.split() for line in read(group / "memory.stat").splitlines())
+    names = ("total_rss", "total_shmem") if "total_rss" in stat else ("anon", "shmem")
+    return sum(int(stat.get(name, 0)) for name in names)
 
 
 def spare_address_space() -> None:

@@ -14,6 +14,7 @@ import numpy as np
 
 from cofcallbacks.analysis.growth import lasting_rise
 from cofcallbacks.analysis.wording import duration, size
+from cofcallbacks.devices.host_memory import host_use_bytes
 from cofcallbacks.devices.memory import MemoryReading
 from cofcallbacks.errors import log
 from cofcallbacks.masking import mask_text
@@ -32,6 +33,7 @@ _JUDGED_EVERY_SHARE = 0.005
 # Of the memory that was free: with an owner and known epochs; without; and where a rise is short, or may be an epoch's.
 _TAKEN_SURE, _TAKEN_LIKELY, _TAKEN_DOUBTFUL = 0.02, 0.1, 1 / 3
 _SHORT_STEPS = 100
+_CROWD_SAID_FROM = 1.5
 # Where the run's end is not known.
 _SOON_S = 3600.0
 _SPOKEN = "leak-said"
@@ -48,8 +50,17 @@ class _Point(NamedTuple):
     epoch_end: int | None
 
 
+class _Use(NamedTuple):
+    step: int
+    own_bytes: int
+    # Of all who share the limit: on the host, the other ranks and the loaders' workers too.
+    all_bytes: int
+
+
 class _Leak(NamedTuple):
     step_bytes: float
+    # How many times as fast the use of all grows.
+    crowd: float
     from_step: int
     out_step: int
     holder: Holder | None
@@ -63,6 +74,8 @@ class _Levels:
         self.highest_bytes = self.judged_bytes = 0
         self.scales: list[deque[_Point]] = [deque(maxlen=_POINTS) for _ in range(_SCALES)]
         self.by_epoch: deque[_Point] = deque(maxlen=_POINTS)
+        # One for each time that it was judged.
+        self.uses: list[_Use] = []
         self._count = 0
 
     def add(self, step: int, level_bytes: int, peak_bytes: int, epochs: int, epoch_end: int | None) -> bool:
@@ -82,6 +95,16 @@ class _Levels:
             return False
         self.judged_bytes = self.highest_bytes
         return self._count >= _POINTS_LEAST
+
+
+def _crowd(uses: Sequence[_Use], from_step: int, ranks: int) -> float | None:
+    """None until that can be told. Other programs come and go, so it is kept within what the ranks can explain."""
+    if ranks == 1:
+        return 1.0
+    first, last = next(use for use in uses if use.step >= from_step), uses[-1]
+    if last.own_bytes <= first.own_bytes:
+        return None
+    return min(ranks, max(1.0, (last.all_bytes - first.all_bytes) / (last.own_bytes - first.own_bytes)))
 
 
 def _epoch_end(context: Context, step: int) -> int | None:
@@ -106,11 +129,9 @@ def _share_needed(rising: Sequence[_Point], leak: _Leak, step: int) -> float:
     return _TAKEN_SURE if leak.holder and knows_epochs else _TAKEN_LIKELY
 
 
-def _will_rest(holder: Holder | None, from_bytes: int, limit_bytes: int) -> bool:
+def _will_rest(holder: Holder | None, room_bytes: float) -> bool:
     """A container with a greatest length, which it has the room to reach."""
-    if holder is None or holder.items_most is None:
-        return False
-    return from_bytes + holder.items_most * holder.item_bytes < limit_bytes
+    return holder is not None and holder.items_most is not None and holder.items_most * holder.item_bytes < room_bytes
 
 
 def _is_before_the_end(pace: Pace, step: int, out_step: int) -> bool:
@@ -149,35 +170,42 @@ class LeakAlarm:
             if self._has_spoken or not levels.limit_bytes or not levels.add(step, level_bytes, peak_bytes, *epoch):
                 continue
             with context.cost.timed():
+                all_bytes = host_use_bytes() if levels.on_host else level_bytes
+                levels.uses.append(_Use(step, level_bytes, all_bytes))
                 used_bytes = max(level_bytes, reading.rss_bytes * levels.on_host)
+                ranks = context.job.ranks if levels.on_host else 1
                 series = (*levels.scales, levels.by_epoch)
-                leaks = (self._leak(levels, points, used_bytes, step, holders) for points in series)
+                leaks = (self._leak(levels, points, used_bytes, ranks, holders) for points in series)
                 leak = min(filter(None, leaks), key=lambda leak: leak.out_step, default=None)
                 if leak and _is_before_the_end(pace := context.pacer.read(), step, leak.out_step):
                     self._say(context, levels, leak, pace, step)
 
     def _leak(
-        self, levels: _Levels, points: deque[_Point], used_bytes: int, step: int, holders: Sequence[Holder]
+        self, levels: _Levels, points: deque[_Point], used_bytes: int, ranks: int, holders: Sequence[Holder]
     ) -> _Leak | None:
         if len(points) < _POINTS_LEAST:
             return None
         steps, levels_bytes = np.array([point[:2] for point in points], float).T
         if (rise := lasting_rise(steps, levels_bytes, _POINTS_LEAST)) is None:
             return None
+        if (crowd := _crowd(levels.uses, rise.from_step, ranks)) is None:
+            return None
+        step, _, all_bytes = levels.uses[-1]
         rising = [point for point in points if point.step >= rise.from_step]
         # The teeth of a zigzag are steeper than the leak beneath them, which coarser points will show.
         levels_bytes = levels_bytes[-len(rising) :]
         if (np.maximum.accumulate(levels_bytes) - levels_bytes).max() > _FALL_SHARE_MOST * rise.grown_bytes:
             return None
         # Memory that was reached and freed before is no growth.
-        grown_bytes = levels.highest_bytes - rising[0].highest_bytes
+        grown_bytes = int(crowd * (levels.highest_bytes - rising[0].highest_bytes))
         # It is a step's peak that runs out. One from before the rise may be that of loading the model.
-        if (peak_bytes := levels.scales[0][-1].peak_bytes) > rising[0].peak_bytes:
-            used_bytes = max(used_bytes, peak_bytes)
+        peak_bytes = levels.scales[0][-1].peak_bytes
+        in_step_bytes = max(0, peak_bytes - used_bytes) if peak_bytes > rising[0].peak_bytes else 0
+        used_bytes = max(used_bytes, all_bytes) + int(crowd * in_step_bytes)
         free_bytes = max(0, levels.limit_bytes - used_bytes)
         holder = culprit([each for each in holders if each.step >= rise.from_step], levels.on_host)
-        leak = _Leak(rise.step_bytes, rise.from_step, step + int(free_bytes / rise.step_bytes), holder)
-        if _will_rest(holder, used_bytes - grown_bytes, levels.limit_bytes):
+        leak = _Leak(rise.step_bytes, crowd, rise.from_step, step + int(free_bytes / crowd / rise.step_bytes), holder)
+        if _will_rest(holder, (grown_bytes + free_bytes) / crowd):
             return None
         return leak if grown_bytes > _share_needed(rising, leak, step) * (grown_bytes + free_bytes) else None
 
@@ -185,9 +213,11 @@ class LeakAlarm:
         self._has_spoken, job = True, context.job
         text = (
             f"cofcallbacks: memory leak{f' on rank {job.rank}' * (job.ranks > 1)}: "
-            f"{'host' if levels.on_host else 'device'} memory grows by {size(leak.step_bytes)} a step. "
-            f"At that rate its {size(levels.limit_bytes)} run out by about step {leak.out_step:,}"
+            f"{'host' if levels.on_host else 'device'} memory grows by {size(leak.step_bytes)} a step"
         )
+        if leak.crowd >= _CROWD_SAID_FROM:
+            text += f", and by {size(leak.crowd * leak.step_bytes)} over all ranks on its host"
+        text += f". At that rate its {size(levels.limit_bytes)} run out by about step {leak.out_step:,}"
         text += f" of {pace.total_steps:,}" if pace.total_steps else ""
         text += f", in {duration((leak.out_step - step) * pace.step_s)}." if pace.step_s else "."
         if holder := leak.holder:

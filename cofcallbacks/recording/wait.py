@@ -97,7 +97,7 @@ class Wait:
         if self._job.ranks == 1 or (place := self._record.writer.place) is None:
             return []
         segment = read_segment(place.record, place.segment)
-        others, _ = standings(segment, silence.behind_s(segment), state_of)
+        others, _ = standings(segment, silence.behind_s(segment), state_of, is_a_copy=False)
         others.pop(place.rank, None)
         for rank, other in others.items():
             is_new = rank not in self._seen_silent and len(self._seen_silent) < _SILENT_RANKS_MOST

@@ -34,11 +34,11 @@ class Standing(NamedTuple):
 
 
 def standings(
-    segment: Segment, silent_s: Mapping[int, float], state_of: Callable[[Process], str | None]
+    segment: Segment, silent_s: Mapping[int, float], state_of: Callable[[Process], str | None], is_a_copy: bool
 ) -> tuple[dict[int, Standing], list[int]]:
     """Of the ranks in `silent_s`: how those with a heartbeat stand, and which are dead."""
     silent_from_s, dead_from_s = silence.silent_from_s(segment), silence.dead_from_s(segment)
-    is_a_copy, newest_s = silence.is_a_copy(segment), min(silent_s.values(), default=0.0)
+    newest_s = min(silent_s.values(), default=0.0)
     alive, dead = {}, []
     for rank, time_s in silent_s.items():
         status = segment.statuses[rank]

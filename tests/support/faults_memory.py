@@ -18,6 +18,13 @@ def memory(ma=10, mr=10, growth=0, source="cuda", peak=10, gpus=(), retries=0, s
     return {"steps": steps, "facts": {"memory": facts, "holders": holders or {}}, "tables": {"memory": samples}}
 
 
+def on_host(name, ranks=4, growth=0.5):
+    """Each rank has 20 of the host's 100 GiB at its last step."""
+    segment = memory(lambda step: 20 + growth * (step - 20), source="mallinfo2")
+    segment["facts"]["memory"]["limit_bytes"] = 100 * GIB
+    return segment | {"ranks": ranks, "facts": segment["facts"] | {"host": {"name": name}}}
+
+
 def holder(owner="Net.kept", during="between_steps", **more):
     sizes = dict.fromkeys(("host_bytes", "device_bytes", "process_host_bytes", "process_device_bytes"), GIB)
     return {during: [{"owner": owner, "step": 20, "times": 2, "phase": "forward", **sizes, **more}]}
@@ -52,6 +59,7 @@ GATHERED = holder("EvalLoopContainer.tensors", "in_evaluation")
 FAULTS = [
     ("memory_leak", memory(growth=1, holders=holder("main.batches", parts=["cycle"]))),
     ("memory_leak", memory(growth=1)),
+    ("memory_leak", on_host("a")),
     ("memory_leak", memory(growth=1, source="mallinfo2")),
     ("memory_leak", memory(lambda step: 10 + max(0, step - 70), steps=100)),
     ("memory_leak", memory(growth=1, holders=holder())),

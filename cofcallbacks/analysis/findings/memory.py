@@ -53,7 +53,7 @@ def _will_rest(kept: Kept) -> bool:
     holder = kept.holder
     if holder is None or not holder.items or holder.items_most is None:
         return False
-    return (holder.items_most - holder.items) * holder.item_bytes < kept.limit_bytes - kept.level_bytes
+    return (holder.items_most - holder.items) * holder.item_bytes < kept.free_bytes / (1 + len(kept.beside))
 
 
 def growth(case: Case) -> Iterator[Finding]:
@@ -62,7 +62,7 @@ def growth(case: Case) -> Iterator[Finding]:
     found = [kept for kept in kept_memory(case.rows) if not _will_rest(kept)]
     first_step = int(case.rows.steps["step"].min())
     if leaks := [kept for kept in found if kept.freed_at_epochs_end is None]:
-        worst = min(leaks, key=lambda kept: kept.steps_left)
+        worst = min(leaks, key=lambda kept: (kept.steps_left, -kept.rise.step_bytes))
         yield _finding("memory_leak", kept_between_steps(worst, first_step), worst.rank, math.inf)
     elif found:
         worst = max(found, key=lambda kept: kept.rise.grown_bytes)
