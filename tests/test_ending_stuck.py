@@ -71,7 +71,7 @@ def test_a_silent_rank_is_named_with_its_line_and_the_job_is_ended(mode, ranks):
     start = torchrun(2) if ranks > 1 else [sys.executable]
     done = cof("run", "-p", "time", "-o", "out", "--end-stuck", "--stuck-after=3", *start, "train.py", mode, status=3)
     ending = next(line for line in done.stderr.splitlines() if line.startswith("cof: ending the job"))
-    assert f"train.py:{line_of(mode)}" in ending
+    assert f"train.py:{line_of(mode)}" in ending and "had been stuck" not in done.stderr
     assert len(pids()) == ranks
     assert all(map(is_gone, pids()))
     finding, record = hang_in("out"), load_run("out")

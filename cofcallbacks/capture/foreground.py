@@ -80,7 +80,7 @@ def run_in_foreground(
     except Exception as error:
         give_up("the launcher's part of the record", error)
     else:
-        print_last_lines(session.record, record, outcome)
+        print_last_lines(session.record, record, outcome, was_stuck=bool(why_stuck))
     if why_stuck:
         return _STUCK_EXIT_STATUS
     return returncode if returncode >= 0 else 128 - returncode

@@ -28,9 +28,10 @@ def _closing_table(record: Path, outcome: Outcome) -> str:
     return ending(record, outcome.segment)
 
 
-def print_last_lines(record: Path, as_typed: Path, outcome: Outcome) -> None:
+def print_last_lines(record: Path, as_typed: Path, outcome: Outcome, was_stuck: bool) -> None:
+    """The table of a job that we ended as stuck would say its hang a second time."""
     try:
-        stderr.write(_closing_table(record, outcome))
+        stderr.write("" if was_stuck else _closing_table(record, outcome))
     except Exception as error:
         give_up("the closing table", error)
     for key, reason in outcome.status.unmeasured.items():
