@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import subprocess
@@ -60,6 +61,14 @@ def isolated(tmp_path, monkeypatch, request):
 def lenient(monkeypatch):
     """As users run it: a fault of ours warns, and does not raise."""
     monkeypatch.delenv("COF_STRICT")
+
+
+@pytest.fixture
+def no_collections():
+    """A collection in pytest's large heap is a real stall, and runs other code's callbacks and finalizers."""
+    gc.disable()
+    yield
+    gc.enable()
 
 
 @pytest.fixture(params=["lightning", "transformers"])

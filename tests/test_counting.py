@@ -1,6 +1,5 @@
 """What counts as a sample and as a token, with real loaders, collators and trainers."""
 
-import gc
 import inspect
 import sys
 from dataclasses import dataclass
@@ -234,7 +233,7 @@ def test_a_null_count_has_its_reason():
         lambda size: {f"feature {index}": torch.ones(64) for index in range(size)},
     ],
 )
-def test_the_cost_does_not_grow_with_a_batchs_python_contents(make):
+def test_the_cost_does_not_grow_with_a_batchs_python_contents(make, no_collections):
     def lines_run(batch):
         counter, lines = BatchCounter(Device(), None), []
 
@@ -243,13 +242,11 @@ def test_the_cost_does_not_grow_with_a_batchs_python_contents(make):
             return trace
 
         before = sys.gettrace()
-        gc.disable()  # A collection would run others' callbacks and finalizers here.
         sys.settrace(trace)
         try:
             counter.count(batch)
         finally:
             sys.settrace(before)
-            gc.enable()
         return len(lines)
 
     assert lines_run(make(2048)) == lines_run(make(128)) < 2000

@@ -80,7 +80,7 @@ def test_the_loaders_restart_is_a_stall_and_not_slow_input(framework):
 
 
 @pytest.mark.trainer
-def test_a_tiny_run_on_the_real_clock_has_none_and_says_so(framework, capfd):
+def test_a_tiny_run_on_the_real_clock_has_none_and_says_so(framework, capfd, no_collections):
     train(framework, [CofTimer(), CofMem()], steps=12, validate_every=4, save_every=6)
     assert load_run(".").summary["findings"] == []
     assert "No findings" in capfd.readouterr().err
