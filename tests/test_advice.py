@@ -38,7 +38,7 @@ def said(framework, kind, segment, other_rank=None, **settings):
         "manifest": segment.get("manifest", {}) | {"framework": framework},
         "settings": segment.get("settings", {}) | settings,
     }
-    folder = write_segment(ranks=2 if other_rank else 1, **segment)
+    folder = write_segment(**{"ranks": 2 if other_rank else 1} | segment)
     if other_rank:
         as_rank(folder, 1, **other_rank)
     summary = load_run("cof").summary

@@ -1,6 +1,7 @@
 """Each cause that the time line and its probes can name, in a real training. The fixed form must not have it."""
 
 import math
+import re
 import sys
 from pathlib import Path
 
@@ -309,7 +310,8 @@ for step, batch in enumerate(DataLoader(Samples(), 8, num_workers=int(fault == "
         ("operators", "hot_spot", 14, "a loop in Python"),
         ("library", "hot_spot", 21, "less often"),
         ("collect", "hot_spot", 22, "Remove the call"),
-        ("sample", "input", 8, "`num_workers` is 1"),
+        # Only a host with CPUs to spare shows that the loading waits.
+        ("sample", "input", 8, "mostly waits|`num_workers`"),
         ("none", None, None, None),
     ],
 )
@@ -319,4 +321,4 @@ def test_an_unedited_script_has_its_line_in_its_first_finding(fault, kind, line,
     # Other tests run beside this one.
     found = [each for each in findings("out") if each["kind"] in ("hot_spot", "input", "other", "setting")]
     assert [(each["kind"], each["where"][0]["line"]) for each in found[:1]] == ([(kind, line)] if kind else [])
-    assert not kind or advice in found[0]["advice"]
+    assert not kind or re.search(advice, found[0]["advice"])

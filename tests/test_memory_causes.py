@@ -68,7 +68,7 @@ def test_ranks_that_leak_on_one_host_share_its_memory():
     folder = write_segment(**on_host("a"))
     (finding,) = load_run("cof").summary["findings"]
     assert finding["figures"]["steps_left"] == approx((100 - 4 * 20) / (4 * 0.5))
-    assert "last 10 more steps. That counts all 4 ranks that leak on its host." in finding["evidence"]
+    assert "last 10 more steps. That counts the 4 ranks that leak on its host." in finding["evidence"]
     for rank in (2, 3):
         as_rank(folder, rank, **{name: value for name, value in on_host("b", growth=1).items() if name != "ranks"})
     (finding,) = load_run("cof").summary["findings"]
