@@ -182,6 +182,20 @@ def test_a_checkpoint_that_only_rank_0_saves_is_found_though_the_job_hangs_later
 
 
 @slow
+@pytest.mark.recent_torch
+def test_a_checkpoint_that_only_rank_0_saves_is_the_call_too_many_where_the_job_hangs_in_it(start):
+    # The first save is on all ranks, so that the second gets no ten minutes.
+    script = RANK_ZERO.replace("index == 9 and", "index == 3 or index == 9 and")
+    script = script.replace("print(self.trainer.log_dir)", "self.trainer.save_checkpoint('x.ckpt')")
+    Path("train.py").write_text(script)
+    start("train.py")
+    hang = hang_once("stuck", "stuck")
+    assert (hang["rank"], first_line(hang)) == (0, ("train.py", 9))
+    assert "Rank 0 entered barrier in step 10 (checkpoint)" in hang["evidence"]
+    assert "Call `trainer.save_checkpoint` on every rank" in hang["advice"]
+
+
+@slow
 def test_torchrun_tells_which_rank_was_killed():
     command = [*torchrun(2), HANGING, "dies"]
     cof("run", "-o", "cof", "-p", "time", "--", *command, status=1)

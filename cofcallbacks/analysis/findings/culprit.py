@@ -25,6 +25,10 @@ def _is_usual(stand: Stand) -> bool:
     return stand.collective is not None and stand.collective.like_it_here >= _USUAL_FROM
 
 
+def _has_a_line(stand: Stand) -> bool:
+    return bool(stand.thread and stand.thread.file)
+
+
 def _kind(stand: Stand) -> object:
     if each := stand.collective:
         return each.group, each.number, each.op, each.bytes
@@ -55,7 +59,9 @@ def _odd_ones(waiting: Sequence[Stand]) -> Verdict:
     odd = min(rivals or kinds.values(), key=oddness)
     rest, own = [stand for stand in waiting if stand not in odd], odd[0].collective
     is_ahead = odd[0].step > rest[0].step
-    has_skipped = own and not _is_usual(odd[0]) and own.like_it >= _USUAL_FROM and (is_ahead or _is_usual(rest[0]))
+    # A call that the trainer makes by itself cannot be left out, so there the user's call is the one too many.
+    may_be_left_out = _is_usual(rest[0]) and (_has_a_line(rest[0]) or not _has_a_line(odd[0]))
+    has_skipped = own and not _is_usual(odd[0]) and own.like_it >= _USUAL_FROM and (is_ahead or may_be_left_out)
     return odd, Evidence.SKIPPED if has_skipped else Evidence.ENTERED_ANOTHER, Remedy.SAME_COLLECTIVES
 
 

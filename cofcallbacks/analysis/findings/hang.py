@@ -132,8 +132,11 @@ def hang(rows: Rows, now: Liveness) -> Finding | None:
     if not may_have_hung(rows.segment, now) or not (ranks := stands(rows.segment, now, Saved(rows))):
         return None
     found = _finding("hang", Evidence.IS_STUCK if now.live == STUCK else Evidence.WAS_STUCK, rows.segment, ranks)
-    if Remedy.FIND_THE_EXTRA_CALL in found.remedies and rows.manifest.framework == "lightning":
-        return _with_a_lone_save(found, rows, ranks)
+    if Evidence.ENTERED_ANOTHER in found.evidence and rows.manifest.framework == "lightning":
+        if not found.where:
+            return _with_a_lone_save(found, rows, ranks)
+        if found.figures["phase"] == CHECKPOINT != found.figures.get("others_phase"):
+            return found._replace(remedies=[Remedy.SAVE_ON_ALL])
     if now.live != STUCK and found.remedies[0] in (Remedy.CONTINUE, Remedy.LOOK_FROM_OUTSIDE):
         return found._replace(remedies=[Remedy.SEE_THE_STACKS])
     return found
