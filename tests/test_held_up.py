@@ -2,6 +2,7 @@
 
 import pytest
 from pytest import approx
+from support.faults_time import stack
 from support.written import as_rank, write_segment
 
 from cofcallbacks import load_run
@@ -69,6 +70,28 @@ def test_a_real_stall_after_a_validation_is_found(second_s, rank):
 def test_a_slow_loader_waits_for_another_rank_only_where_it_holds_a_collective(framework, data_s):
     summary = summary_of({"spans": turns("validation", 1.0)}, {"row": slower("data_s", 0.8, (6, 11, 16))}, framework)
     assert (summary["time_s"]["data"], summary["time_s"]["validation"]) == approx((data_s, 2.7 - data_s))
+
+
+def test_the_wait_for_one_ranks_own_work_between_steps_is_that_work_and_has_its_line():
+    def sampled(function, line, step, last_step, seconds):
+        (row,) = stack("other", seconds, function=function, line=line, step=step, last_step=last_step)["tables"][
+            "stacks"
+        ]
+        return row
+
+    # A third of the upload was sampled, and all of the logging.
+    logging, upload = sampled("log", 3, 2, 20, 4.0), sampled("upload", 9, 10, 10, 3.0)
+    first = {"spans": turns("other", 9.0, [10]), "row": lambda step: {"other_s": 0.2}}
+    second = {"row": lambda step: {"other_s": 0.2, "backward_s": 0.06 + 9 * (step == 11)}}
+    summary = summary_of(first | {"tables": {"stacks": [logging, upload]}}, second | {"tables": {"stacks": [logging]}})
+    assert (summary["time_s"]["other"], summary["time_s"]["backward"]) == approx((13, 1.2))
+    found = [(each["kind"], each["where"][0]["line"], each["figures"]["lost_s"]) for each in summary["findings"]]
+    assert found == [("hot_spot", 9, approx(9)), ("hot_spot", 3, approx(4))]
+
+
+def test_a_barrier_between_steps_takes_nothing_from_the_rank_that_it_waited_for():
+    summary = summary_of({"row": slower("other_s", 2.0, [10])}, {"spans": turns("other", 2.0, [10])})
+    assert (summary["time_s"]["other"], summary["step_s"]["max"]) == approx((2, 2.1))
 
 
 def test_a_rank_that_did_not_wait_keeps_its_times():

@@ -39,6 +39,8 @@ def test_every_sentence_is_said_and_is_whole(monkeypatch):
         write_segment(str(at), **segment)
         (finding,) = load_run(str(at)).summary["findings"]
         assert finding["kind"] == kind.replace("oom", "memory_pressure")
+    as_rank(write_segment(ranks=2, **memory()), 1, **memory(growth=1))
+    assert load_run("cof").summary["findings"][0]["evidence"].endswith("Only rank 1 leaks.")
     assert {*Evidence, *Remedy} - chosen == set()
 
 
@@ -68,7 +70,8 @@ def test_ranks_that_leak_on_one_host_share_its_memory():
     folder = write_segment(**on_host("a"))
     (finding,) = load_run("cof").summary["findings"]
     assert finding["figures"]["steps_left"] == approx((100 - 4 * 20) / (4 * 0.5))
-    assert "last 10 more steps. That counts the 4 ranks that leak on its host." in finding["evidence"]
+    assert "with which it is 2.00 GiB a step." in finding["evidence"]
+    assert "Of the 4 ranks that leak, this is rank 0." in finding["evidence"]
     for rank in (2, 3):
         as_rank(folder, rank, **{name: value for name, value in on_host("b", growth=1).items() if name != "ranks"})
     (finding,) = load_run("cof").summary["findings"]

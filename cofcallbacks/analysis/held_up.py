@@ -1,10 +1,10 @@
-"""A rank's wait for another that validates or saves alone belongs to that phase, wherever its next collective lay."""
+"""A rank's wait for what another does alone between steps belongs to that phase, wherever its next collective lay."""
 
 from collections.abc import Sequence
 
 import pandas as pd
 
-from cofcallbacks.schema import CHECKPOINT, OTHER, PREDICT, TEST, VALIDATION
+from cofcallbacks.schema import CHECKPOINT, OPTIMIZER, OTHER, PREDICT, TEST, VALIDATION
 
 _TURNS = (VALIDATION, TEST, PREDICT, CHECKPOINT)
 # Ranks that wait for nobody differ by less.
@@ -12,9 +12,10 @@ _WAIT_LEAST_S = 0.005
 _PLACE = ["rank", "step"]
 
 
-def _behind(spans: pd.DataFrame, ranks: Sequence[int]) -> tuple[pd.DataFrame, pd.DataFrame]:
+def _behind(spans: pd.DataFrame, ranks: Sequence[int], names: Sequence[str]) -> tuple[pd.DataFrame, pd.DataFrame]:
     """The ranks that were done before the last, after each step: by how long, and each phase's share of that."""
-    turns = spans[spans["name"].isin(_TURNS)]
+    if (turns := spans[spans["name"].isin(names)]).empty:
+        return turns, turns
     users_s = turns["duration_s"].astype(float) - turns["own_s"].astype(float).fillna(0)
     turns_s = turns.assign(users_s=users_s).pivot_table("users_s", _PLACE, "name", "sum", fill_value=0.0)
     places = pd.MultiIndex.from_product([ranks, turns["step"].unique()], names=_PLACE)
@@ -62,8 +63,14 @@ def _take_in_steps(steps: pd.DataFrame, early: pd.DataFrame, phases: Sequence[st
     return waits_s["step_s"]
 
 
+def _as_spans(early: pd.DataFrame, waited_s: "pd.Series[float]", shares: pd.DataFrame) -> list[pd.DataFrame]:
+    waits = early[_PLACE].assign(waited_for=early["last_rank"], start_s=0.0, host_duration_s=0.0)
+    by_phase = (waits.assign(name=phase, duration_s=waited_s * shares[phase]) for phase in shares.columns)
+    return [spans[spans["duration_s"] > 0] for spans in by_phase]
+
+
 def can_wait(steps: pd.DataFrame, spans: pd.DataFrame) -> bool:
-    return bool(spans["name"].isin(_TURNS).any()) and steps["rank"].nunique() > 1
+    return bool(spans["name"].isin([*_TURNS, OTHER]).any()) and steps["rank"].nunique() > 1
 
 
 def move_waits(steps: pd.DataFrame, spans: pd.DataFrame, step_phases: Sequence[str]) -> pd.DataFrame:
@@ -74,16 +81,18 @@ def move_waits(steps: pd.DataFrame, spans: pd.DataFrame, step_phases: Sequence[s
     spans = spans.assign(waited_for=float("nan"))
     if not can_wait(steps, spans):
         return spans
-    spans = spans.astype({"duration_s": float})
-    early, shares = _behind(spans, steps["rank"].unique().tolist())
-    if early.empty:
-        return spans
-    behind_s = early["left_s"].copy()
-    # A barrier lies between the steps or in the last one's tail. Without one, the next step has the wait.
-    early["left_s"] -= _take_between_steps(spans, early)
-    early["left_s"] -= _take_in_steps(steps, early, [OTHER], later=0)
-    early["left_s"] -= _take_in_steps(steps, early, step_phases, later=1)
-    waits = early[_PLACE].assign(waited_for=early["last_rank"], start_s=0.0, host_duration_s=0.0)
-    waited_s = behind_s - early["left_s"]
-    moved = pd.concat([waits.assign(name=phase, duration_s=waited_s * shares[phase]) for phase in shares.columns])
-    return pd.concat([spans, moved[moved["duration_s"] > 0]], ignore_index=True)
+    spans, ranks, moved = spans.astype({"duration_s": float}), steps["rank"].unique().tolist(), []
+    early, shares = _behind(spans, ranks, _TURNS)
+    if len(early):
+        behind_s = early["left_s"].copy()
+        # A barrier lies between the steps or in the last one's tail. Without one, the next step has the wait.
+        early["left_s"] -= _take_between_steps(spans, early)
+        early["left_s"] -= _take_in_steps(steps, early, [OTHER], later=0)
+        early["left_s"] -= _take_in_steps(steps, early, step_phases, later=1)
+        moved += _as_spans(early, behind_s - early["left_s"], shares)
+    # The script's own work, such as an upload. Where two ranks differ in `other` alone, either may be the one to wait.
+    early, shares = _behind(spans, ranks, [OTHER])
+    if len(early):
+        passes = [phase for phase in step_phases if phase not in (OPTIMIZER, OTHER)]
+        moved += _as_spans(early, _take_in_steps(steps, early, passes, later=1), shares)
+    return pd.concat([spans, *moved], ignore_index=True)

@@ -35,8 +35,12 @@ class Kept(NamedTuple):
         return max(0.0, self.limit_bytes - sum(each.level_bytes for each in (self, *self.beside)))
 
     @property
+    def shared_step_bytes(self) -> float:
+        return sum(each.rise.step_bytes for each in (self, *self.beside))
+
+    @property
     def steps_left(self) -> float:
-        return self.free_bytes / sum(each.rise.step_bytes for each in (self, *self.beside))
+        return self.free_bytes / self.shared_step_bytes
 
 
 def epoch_starts(rows: Rows, rank: int) -> Series:

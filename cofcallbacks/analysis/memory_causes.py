@@ -65,7 +65,7 @@ def kept_between_steps(kept: Kept, first_step: int, ran_out: bool = False) -> Ca
         evidence = [Evidence.HOST_LEAK if kept.on_host else Evidence.DEVICE_LEAK]
         figures["steps_left"] = kept.steps_left
         if kept.beside:
-            evidence, figures["leaking_ranks"] = [*evidence, Evidence.RANKS_SHARE_IT], 1 + len(kept.beside)
+            evidence, figures["host_step_bytes"] = [*evidence, Evidence.RANKS_SHARE_IT], kept.shared_step_bytes
     if not is_freed and rise.from_step - first_step > max(20, (rise.to_step - first_step) / 5):
         evidence, figures["from_step"] = [*evidence, Evidence.BEGAN_LATE], rise.from_step
     return held_by(kept.holder, kept.on_host, is_freed).after(evidence, figures)

@@ -13,7 +13,9 @@ _LEAK = (
 class Evidence(Sentence):
     HOST_LEAK = _LEAK % "Host"
     DEVICE_LEAK = _LEAK % "Device"
-    RANKS_SHARE_IT = "That counts the {leaking_ranks} ranks that leak on its host."
+    RANKS_SHARE_IT = "That counts the other ranks on its host, with which it is {host_step_bytes} a step."
+    ONE_RANK_LEAKS = "Only rank {rank} leaks."
+    RANKS_LEAK = "Of the {leaking_ranks} ranks that leak, this is rank {rank}."
     BEGAN_LATE = "That began at about step {from_step}."
     FREED_EACH_EPOCH = (
         "{side:capital} memory grows by {step_mib:.3g} MiB a step within an epoch, by {grown_bytes} or more, and is "

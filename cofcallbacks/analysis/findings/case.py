@@ -167,7 +167,24 @@ class Case:
         stacks = self.code.in_phase(phase, process, rank)
         apart = [self.steps["step"].min(), *self.stalls["step"]]
         is_apart = (stacks["step"] == stacks["last_step"]) & stacks["step"].isin(apart)
-        return stacks[~is_apart] if phase in self.rows.step_phases else stacks
+        stacks = stacks[~is_apart] if phase in self.rows.step_phases else stacks
+        return self._by_their_time(stacks) if (phase, process, rank) == (OTHER, MAIN, None) else stacks
+
+    def _by_their_time(self, stacks: pd.DataFrame) -> pd.DataFrame:
+        """Long work between two steps is sampled at another rate than the steps, and other ranks may wait for it."""
+        spans = self.rows.phase_spans.assign(total_s=self.rows.outside_spans["total_s"])
+        spans = spans[spans["name"] == OTHER]
+        spans_s = spans.groupby([spans["waited_for"].fillna(spans["rank"]), "step"])["total_s"].sum()
+        places = pd.MultiIndex.from_frame(stacks[["rank", "step"]].astype(float))
+        own_s = pd.Series(spans_s.reindex(places).to_numpy(float), stacks.index)
+        own_s = own_s.where((stacks["step"] == stacks["last_step"]) & (own_s >= LOST_LEAST_S))
+        if own_s.isna().all():
+            return stacks
+        long = stacks[own_s.notna()].assign(own_s=own_s).groupby(["rank", "step"])
+        rest_s = max(0.0, self.phase_s(OTHER) - long["own_s"].first().sum())
+        factors = own_s / long["seconds"].transform("sum")
+        factors = factors.fillna(rest_s / (stacks.loc[own_s.isna(), "seconds"].sum() or 1))
+        return stacks.assign(seconds=stacks["seconds"] * factors, python_s=stacks["python_s"] * factors)
 
     def grown_phase(self, slow: pd.DataFrame, usual: pd.DataFrame) -> str:
         # A phase counts as 0 in the steps that lack it.

@@ -56,6 +56,12 @@ def _will_rest(kept: Kept) -> bool:
     return (holder.items_most - holder.items) * holder.item_bytes < kept.free_bytes / (1 + len(kept.beside))
 
 
+def _with_its_ranks(leak: Finding, ranks: set[int]) -> Finding:
+    said = Evidence.RANKS_LEAK if len(ranks) > 1 else Evidence.ONE_RANK_LEAKS
+    figures = {**leak.figures, "rank": leak.rank, "leaking_ranks": len(ranks)}
+    return leak._replace(evidence=[*leak.evidence, said], figures=figures)
+
+
 def growth(case: Case) -> Iterator[Finding]:
     if _ran_out(case):
         return
@@ -63,7 +69,8 @@ def growth(case: Case) -> Iterator[Finding]:
     first_step = int(case.rows.steps["step"].min())
     if leaks := [kept for kept in found if kept.freed_at_epochs_end is None]:
         worst = min(leaks, key=lambda kept: (kept.steps_left, -kept.rise.step_bytes))
-        yield _finding("memory_leak", kept_between_steps(worst, first_step), worst.rank, math.inf)
+        leak = _finding("memory_leak", kept_between_steps(worst, first_step), worst.rank, math.inf)
+        yield leak if case.rows.segment.ranks < 2 else _with_its_ranks(leak, {kept.rank for kept in leaks})
     elif found:
         worst = max(found, key=lambda kept: kept.rise.grown_bytes)
         yield _finding("memory_pressure", kept_between_steps(worst, first_step), worst.rank, _FREED_AS_BAD_AS)
