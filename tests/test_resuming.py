@@ -129,17 +129,20 @@ def test_a_loop_in_a_new_record_and_the_steps_that_a_scaler_skipped():
     assert counts("runs/b") == (80, 1, 20)
 
 
+@pytest.mark.parametrize("make_optimizer", [torch.optim.Adam, sgd(0)])
 @pytest.mark.parametrize(("fails", "expected"), [(False, (5, 0, 0)), (True, (55, 1, 20))])
-def test_a_fresh_optimizer_on_saved_weights_is_a_restart_only_of_a_run_that_was_cut_short(fails, expected):
+def test_saved_weights_alone_are_a_restart_only_of_a_run_that_was_cut_short(make_optimizer, fails, expected):
     loop(torch.optim.Adam, 70, fails=fails)
-    with cofrecord([CofTimer()], folder="cof"):
+    with cofrecord([CofTimer()], folder="cof", total_steps=expected[0]):
         torch.load("last.pt")
         model = torch.nn.Linear(2, 1)
-        optimizer = torch.optim.Adam(model.parameters())
+        optimizer = make_optimizer(model.parameters())
         for _ in range(5):
             model(torch.ones(2)).backward()
             optimizer.step()
+    progress = load_run("cof", 2).summary["progress"]
     assert counts("cof") == expected
+    assert progress["step"] == progress["total_steps"] == expected[0]
 
 
 def test_a_count_on_the_device_is_read_without_a_wait():

@@ -6,6 +6,8 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from cofcallbacks.recording.entry import Entry
 from cofcallbacks.recording.job import Job
 from cofcallbacks.recording.step_means import mean_phase_s, rate_per_s
@@ -59,7 +61,8 @@ class Pacer:
         self.epochs = 0
         self.epoch_starts: deque[int] = deque(maxlen=2)
         self._recent: deque[Entry] = deque(maxlen=_RECENT_STEPS)
-        self._last: Pace | None = None
+        # At its end: the pace, and whether the steps had kept to the plan.
+        self._last: tuple[Pace, bool] | None = None
         self._turns: dict[str, _Turns] = {}
         # The count and the time of the usual steps, now and at some earlier points.
         self._usual = (0, 0.0)
@@ -96,12 +99,14 @@ class Pacer:
     def end(self) -> None:
         """A recording may be kept long after its end, and needs its steps no more."""
         if self._recent:
-            self._last = self.read()
+            self._last = self.read(), self._keep_to_the_plan(self._recent_steps())
             self._recent.clear()
 
     def read(self) -> Pace:
         if self._last:
-            return self._last
+            # A short loop ends before the writer's thread has found its place in the job.
+            pace, has_kept = self._last
+            return replace(pace, steps_before=self._uncounted, total_steps=self._total_steps([]) if has_kept else None)
         steps = self._recent_steps()
         phase_s = mean_phase_s(steps)
         losses = [loss for step in steps if (loss := step.loss) is not None]
@@ -145,8 +150,11 @@ class Pacer:
         plan, uncounted = self._job.plan, self._uncounted
         if plan.total_steps is None or self._line.steps_done + uncounted > plan.total_steps:
             return None
-        most = plan.batches_a_step
-        return None if most and any(step.micro_batches > most for step in steps) else plan.total_steps - uncounted
+        return plan.total_steps - uncounted if self._keep_to_the_plan(steps) else None
+
+    def _keep_to_the_plan(self, steps: list[Entry]) -> bool:
+        most = self._job.plan.batches_a_step
+        return not most or all(step.micro_batches <= most for step in steps)
 
     def _eta_s(self, total: int | None, steps: list[Entry]) -> float | None:
         line, plan, marks, done = self._line, self._job.plan, self._marks, self._line.steps_done

@@ -222,12 +222,14 @@ class Lineage:
         return _only_writer(leg, alike) if len(alike) == 1 or (alike and alike[-1].command == leg.command) else None
 
     def _saver_of_file(self, leg: Leg, start: Start) -> tuple[Leg, int | None] | None:
-        """A fresh optimizer on its weights is a new training, unless the very same command was cut short."""
+        """Weights without an optimizer's state begin a new training, unless the same command was cut short."""
         if not start.loaded_s:
             return None
         others = [other for other in self._before(leg) if _has_the_script_of(leg, other)]
         if start.has_stepped is False:
             others = [other for other in others if not other.has_completed and other.command == leg.command]
+        elif start.has_stepped is None:
+            others = [other for other in others if not other.has_completed and _has_the_command_of(leg, other)]
         for time_s in sorted(start.loaded_s, reverse=True):
             if saver := _only_writer(leg, [other for other in others if _saved_step(other, time_s)]):
                 before = saver.job_steps_before
