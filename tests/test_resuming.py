@@ -76,7 +76,7 @@ def test_a_resume_into_a_new_folder_finds_the_run_that_wrote_its_checkpoint(fram
     assert counts("moved/lightning_logs/version_2") == (20, None, None)
 
 
-def loop(make_optimizer, last, resumes=False, fails=True, folder="cof", says=False):
+def loop(make_optimizer, last, resumes=False, fails=True, folder="cof", says=False, is_real=False):
     """It loads before the recording begins, and saves every 50 steps."""
     model = torch.nn.Linear(2, 1)
     optimizer, done, clock = make_optimizer(model.parameters()), 0, Clock()
@@ -84,7 +84,8 @@ def loop(make_optimizer, last, resumes=False, fails=True, folder="cof", says=Fal
         state, done = torch.load("last.pt")
         optimizer.load_state_dict(state)
     try:
-        with cofrecord([CofTimer(device=clock.device())], folder=folder, steps_done=done if says else None):
+        timer = CofTimer(device=None if is_real else clock.device())
+        with cofrecord([timer], folder=folder, steps_done=done if says else None):
             for step in range(done + 1, last + 1):
                 model(torch.ones(2)).backward()
                 clock.sleep(1e-6)
@@ -131,8 +132,10 @@ def test_a_loop_in_a_new_record_and_the_steps_that_a_scaler_skipped():
 
 @pytest.mark.parametrize("make_optimizer", [torch.optim.Adam, sgd(0)])
 @pytest.mark.parametrize(("fails", "expected"), [(False, (5, 0, 0)), (True, (55, 1, 20))])
-def test_saved_weights_alone_are_a_restart_only_of_a_run_that_was_cut_short(make_optimizer, fails, expected):
-    loop(torch.optim.Adam, 70, fails=fails)
+def test_saved_weights_alone_are_a_restart_only_of_a_run_that_was_cut_short(
+    make_optimizer, fails, expected, no_collections
+):
+    loop(torch.optim.Adam, 70, fails=fails, is_real=True)  # The file's time tells which save wrote it.
     with cofrecord([CofTimer()], folder="cof", total_steps=expected[0]):
         torch.load("last.pt")
         model = torch.nn.Linear(2, 1)

@@ -17,13 +17,12 @@ from cofcallbacks.errors import give_up
 from cofcallbacks.schema.live import SILENT, STOPPED, Process
 from cofcallbacks.store import paths, silence
 from cofcallbacks.store.reader import Segment, read_segment
+from cofcallbacks.store.writer import RANKS_AT_FULL_RATE
 
 # Holds the launcher's pid, so that it knows its ranks also where srun has started them.
 LAUNCHER_VARIABLE = "COF_LAUNCHER"
 
 _LOOK_INTERVAL_S = 1.5
-# Many ranks write less often, and so are looked at less often.
-_FLUSHES_A_LOOK = 3
 _CPU_SHARE_MOST = 0.005
 # A loop of evaluations goes on in a segment that had ended.
 _NEWEST_SEGMENTS = 2
@@ -83,16 +82,17 @@ class Lookout:
     def poll(self) -> None:
         if self.why_end or time.monotonic() < self._due_s:
             return
-        before_s, by_ranks_s = time.thread_time(), _LOOK_INTERVAL_S
+        before_s, ranks = time.thread_time(), 1
         try:
             numbers = [number for number in paths.segment_numbers(self._record) if number > self._earlier_segment]
             for number in sorted({*numbers[-_NEWEST_SEGMENTS:], *set(numbers) - self._over}):
                 # Another node's launcher may have ended, while the ranks here still hang.
                 segment = replace(read_segment(self._record, number), launchers=())
-                by_ranks_s = max(by_ranks_s, _FLUSHES_A_LOOK * silence.flush_interval_s(segment))
+                ranks = max(ranks, segment.ranks)
                 self._look(segment)
         finally:
             by_cost_s = 0.0 if self._stuck_from_s else (time.thread_time() - before_s) / _CPU_SHARE_MOST
+            by_ranks_s = _LOOK_INTERVAL_S * max(1, ranks / RANKS_AT_FULL_RATE)
             self._due_s = time.monotonic() + max(by_ranks_s, min(by_cost_s, 10 * by_ranks_s))
 
     def _look(self, segment: Segment) -> None:

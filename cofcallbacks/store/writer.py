@@ -20,7 +20,7 @@ from cofcallbacks.store import paths
 
 _FLUSH_INTERVAL_S = 0.5
 # A flush is some ten calls, and a job's ranks share one file system. Past this many ranks, each flushes less often.
-_RANKS_AT_FULL_RATE = 16
+RANKS_AT_FULL_RATE = 16
 _OPEN_WAIT_S = 1.0
 _CLOSE_WAIT_S = 10.0
 _CLOSING_TRIES = 3
@@ -92,7 +92,7 @@ class RecordWriter:
         self.looks: list[Callable[[Place], None]] = []
         self._locate, self._status = locate, status
         self._thread: threading.Thread | None = None
-        self._interval_s = _FLUSH_INTERVAL_S * max(1, ranks / _RANKS_AT_FULL_RATE)
+        self._interval_s = _FLUSH_INTERVAL_S * max(1, ranks / RANKS_AT_FULL_RATE)
         self._rows: deque[tuple[str, AnyRow]] = deque()
         self._calls: deque[Callable[[], None]] = deque(maxlen=_BACKLOG_ROWS_MOST // 10)
         self._saves: deque[Callable[[Place], None]] = deque()
