@@ -15,6 +15,7 @@ from pytest import approx
 from support import planted
 from support.commands import python
 from support.faults_machine import FULL_QUEUE, ON_GPU, SLOWED, STALLED, TAKEN, findings, machine
+from support.faults_time import stack
 from support.records import Loop
 from support.simulated import Gpu
 
@@ -241,6 +242,14 @@ def test_contention_explains_only_the_stalls_and_slowdowns_that_fall_in_its_time
     assert (kinds(STALLED), kinds(SLOWED)) == (["contention"], ["contention"])
     assert sorted(kinds(machine(14, **TAKEN) | {"row": STALLED["row"]})) == ["contention", "stall"]
     assert sorted(kinds(machine(15, **TAKEN) | {"row": SLOWED["row"]})) == ["contention", "slowdown"]
+
+
+def test_a_costly_line_stays_a_finding_where_contention_slows_it():
+    segment = machine(22, range(7, 22), **TAKEN)
+    segment["row"] = lambda step: {"forward_s": 0.001, "backward_s": 0.001, "other_s": 0.1 if step <= 70 else 0.5}
+    early, late = stack("other", 7, last_step=70), stack("other", 15, step=71, last_step=100)
+    segment["tables"]["stacks"] = early["tables"]["stacks"] + late["tables"]["stacks"]
+    assert kinds(segment) == ["hot_spot", "contention"]
 
 
 @pytest.mark.parametrize(

@@ -37,11 +37,21 @@ def _explains(cause: Finding, symptom: Finding) -> bool:
     return symptom.kind in cause.explains or f"{symptom.kind}.{symptom.figures.get('phase')}" in cause.explains
 
 
+def _with_contention_first(ranked: list[tuple[float, Finding]]) -> list[tuple[float, Finding]]:
+    """Before its symptoms. A slowdown that it caused would otherwise take the finding of a costly line with it."""
+    crowded = [
+        (max([badness, *(worse for worse, other in ranked if _explains(finding, other))]), finding)
+        for badness, finding in ranked
+        if finding.kind == "contention"
+    ]
+    return crowded + [pair for pair in ranked if pair[1].kind != "contention"]
+
+
 def fold(case: Case, found: list[Finding]) -> list[Finding]:
     ranked = [(_badness(case, finding), finding) for finding in found]
     ranked = [(badness, finding) for badness, finding in ranked if finding.lost_s is None or badness >= GAIN_LEAST]
     kept: list[tuple[float, Finding]] = []
-    for badness, finding in sorted(ranked, key=lambda pair: pair[0], reverse=True):
+    for badness, finding in sorted(_with_contention_first(ranked), key=lambda pair: pair[0], reverse=True):
         if any(_explains(other, finding) for _, other in kept):
             continue
         # A cause stands where its worst symptom would have.
