@@ -1,6 +1,7 @@
 import gc
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import threading
@@ -21,6 +22,9 @@ os.environ.update(
     GLOO_SOCKET_IFNAME="lo",
     MASTER_ADDR="127.0.0.1",
 )
+
+# A job in the background inherits Ctrl-C as ignored, and would pass that on to the programs that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

@@ -5,7 +5,6 @@ import json
 import logging
 import os
 import random
-import signal
 import subprocess
 import sys
 import time
@@ -177,11 +176,8 @@ def test_strict_mode_raises(monkeypatch):
     ],
 )
 def test_signals(framework, name, status):
-    def default_signals():
-        signal.signal(signal.SIGINT, signal.SIG_DFL)  # A background job inherits it ignored.
-
     fault = ("--fault", name, "forward", 12, 0, "--forward_s", 0.1, "--steps", 50)
-    run(*SCRIPT, framework, "--callbacks", "CofTimer CofMem", *fault, status=None, preexec_fn=default_signals)
+    run(*SCRIPT, framework, "--callbacks", "CofTimer CofMem", *fault, status=None)
     summary = load_run(".").summary
     assert summary["status"] == status
     assert 1 <= summary["steps"] <= 12
